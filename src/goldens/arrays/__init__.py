@@ -1,0 +1,1 @@
+"""Dtypes, digests and portable input generation, on NumPy alone."""

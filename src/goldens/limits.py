@@ -1,0 +1,33 @@
+"""Bounds on what a file may ask for. Each is set by the environment variable that it names."""
+
+import os
+from dataclasses import dataclass
+
+from goldens.errors import GoldensError
+
+
+@dataclass(frozen=True)
+class Limit:
+    variable: str
+    default: int
+
+    @property
+    def value(self) -> int:
+        text = os.environ.get(self.variable)
+        if text is None:
+            return self.default
+        if not text.isdecimal():
+            raise GoldensError(f"{self.variable} must be a whole number, not '{text}'")
+        return int(text)
+
+    def check(self, amount: int, what: str) -> None:
+        if amount > self.value:
+            raise GoldensError(
+                f"{what} is {amount:,}, above the limit of {self.value:,}; set {self.variable} to raise the limit"
+            )
+
+
+TENSOR_BYTES = Limit("GOLDENS_MAX_TENSOR_BYTES", 16 << 30)
+MATRIX_CASES = Limit("GOLDENS_MAX_MATRIX_CASES", 250_000)
+NESTING = Limit("GOLDENS_MAX_NESTING", 32)
+DECOMPRESSED_BYTES = Limit("GOLDENS_MAX_DECOMPRESSED_BYTES", 16 << 30)

@@ -1,0 +1,1 @@
+"""Cases, hashes, goldens, policies and results as plain data."""

@@ -1,0 +1,52 @@
+"""A call written as Python."""
+
+import keyword
+from collections.abc import Callable
+
+from goldens.model.case import Call
+from goldens.model.values import Json, keyword_position
+
+Naming = Callable[[str], str]
+
+
+def call_text(call: Call) -> str:
+    return f"{call.op}({arguments_text(call, str)})"
+
+
+def arguments_text(call: Call, tensor: Naming) -> str:
+    """`tensor` gives the expression for the tensor at a position."""
+    parts = [_text(value, f"args[{index}]", tensor) for index, value in enumerate(call.args)]
+    for key, value in call.kwargs.items():
+        text = _text(value, keyword_position(key), tensor)
+        parts.append(f"{key}={text}" if key.isidentifier() and not keyword.iskeyword(key) else f"**{{{key!r}: {text}}}")
+    return ", ".join(parts)
+
+
+def _text(value: Json, position: str, tensor: Naming) -> str:
+    if isinstance(value, list):
+        return "[" + ", ".join(_text(item, f"{position}[{index}]", tensor) for index, item in enumerate(value)) + "]"
+    if not isinstance(value, dict):
+        return repr(value)
+    ((kind, body),) = value.items()
+    match kind:
+        case "tensor":
+            return tensor(position)
+        case "float":
+            return f"float({body!r})"
+        case "complex":
+            return f"complex({_text(body, position, tensor)[1:-1]})"
+        case "tuple":
+            return f"({_text(body, position, tensor)[1:-1]}{',' * (len(body) == 1)})"
+        case "dict":
+            return (
+                "{" + ", ".join(f"{key!r}: {_text(it, f'{position}[{key}]', tensor)}" for key, it in body.items()) + "}"
+            )
+        case "slice":
+            return f"slice{tuple(body)!r}"
+        case "dimension":
+            return repr(body["index"])
+        case "device":
+            return "DEVICE"
+        case "ellipsis":
+            return "..."
+    return f"torch.{body}" if str(body).isidentifier() else repr(body)

@@ -1,0 +1,120 @@
+"""A case as plain data, and its hash."""
+
+import base64
+import hashlib
+import json
+import math
+from typing import Any
+
+import msgspec
+
+from goldens.arrays.dtypes import ITEM_SIZES
+from goldens.model.npu import NpuOptions
+from goldens.model.ops import is_function, short_name
+from goldens.model.values import Json, TensorSpec, tensor_nodes
+
+NO_NPU_OPTIONS = NpuOptions()
+
+
+class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
+    """The computation. Fields at their defaults are omitted, so that a new field changes no hash."""
+
+    op: str
+    args: list[Json]
+    kwargs: dict[str, Json]
+    reference: str
+    raises: str | None = None
+    grad: tuple[str, ...] = ()
+    seed: int = 0
+
+    def tensors(self) -> dict[str, TensorSpec]:
+        return {position: msgspec.convert(node, TensorSpec) for position, node in tensor_nodes(self.args, self.kwargs)}
+
+
+class CaseData(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A named call, with what planning needs kept beside its compact JSON."""
+
+    name: str
+    hash: str
+    op: str
+    tags: tuple[str, ...]
+    npu: NpuOptions
+    call_json: bytes
+    input_bytes: int
+    largest_input: str
+    stored_inputs: tuple[str, ...]
+    uses_code: bool
+
+    @property
+    def suite(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def call(self) -> Call:
+        return _call_decoder.decode(self.call_json)
+
+
+_call_decoder = msgspec.json.Decoder(Call)
+_canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
+_WORTH_SHARING_BYTES = 1 << 20
+
+
+def make_case(name: str, call: Call, tags: tuple[str, ...] = (), npu: NpuOptions = NO_NPU_OPTIONS) -> CaseData:
+    sizes = []
+    for position, node in tensor_nodes(call.args, call.kwargs):
+        sizes.append((math.prod(node["base"]) * ITEM_SIZES[node["dtype"]], position, node))
+    largest = ""
+    if sizes and (top := max(sizes, key=lambda entry: entry[0]))[0] >= _WORTH_SHARING_BYTES:
+        largest = _canonical_json([top[2]["source"], top[2]["base"], top[2]["dtype"], top[1], call.seed])
+    return CaseData(
+        name=name,
+        hash=case_hash(call),
+        op=call.op,
+        tags=tags,
+        npu=npu,
+        call_json=msgspec.json.encode(call),
+        input_bytes=sum(entry[0] for entry in sizes),
+        largest_input=largest,
+        stored_inputs=stored_inputs(call),
+        uses_code=is_function(call.op) or is_function(call.reference),
+    )
+
+
+def stored_inputs(call: Call) -> tuple[str, ...]:
+    sources = (node["source"] for _, node in tensor_nodes(call.args, call.kwargs))
+    return tuple(sorted({source["stored"] for source in sources if "stored" in source}))
+
+
+def case_hash(call: Call) -> str:
+    # Operators take a tuple and a list alike. Indexing and users' functions may not.
+    keep_tuples = is_function(call.op) or short_name(call.op) in ("__getitem__", "__setitem__")
+    fields: dict[str, Any] = msgspec.to_builtins(call)
+    fields["args"] = _hashed(call.args, keep_tuples)
+    fields["kwargs"] = {key: _hashed(value, keep_tuples) for key, value in call.kwargs.items()}
+    return hashlib.sha256(_canonical_json(fields).encode()).hexdigest()
+
+
+def _hashed(value: Json, keep_tuples: bool) -> Json:
+    if isinstance(value, list):
+        return [_hashed(item, keep_tuples) for item in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, body),) = value.items()
+    if kind == "tensor":
+        fields = {key: field for key, field in body.items() if key != "names"}
+        return {kind: fields | {"source": _hashed_source(body["source"])}}
+    if kind == "dimension":
+        return body["index"]
+    if kind == "tuple":
+        items = _hashed(body, keep_tuples)
+        return {kind: items} if keep_tuples else items
+    if kind == "dict":
+        return {kind: {key: _hashed(item, keep_tuples) for key, item in body.items()}}
+    return value
+
+
+def _hashed_source(source: dict[str, Json]) -> dict[str, Json]:
+    """Literal content hashes alike whether it is inline or stored."""
+    if "data" in source:
+        return {"content": hashlib.sha256(base64.b64decode(source["data"])).hexdigest()}
+    return {"content": source["stored"]} if "stored" in source else source

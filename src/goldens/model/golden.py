@@ -1,0 +1,72 @@
+"""What a golden says about a call."""
+
+import hashlib
+from typing import Any
+
+import msgspec
+
+from goldens.model.case import Call
+
+GOLDEN_FORMAT = 1
+
+# Raise a rule's version when its facts change. `record` then upgrades goldens, and older versions must still replay.
+RULE_VERSIONS = {"exact": 1, "ties": 1, "sum": 1, "calibrated": 1, "factors": 1}
+
+
+class Returned(msgspec.Struct, frozen=True, omit_defaults=True):
+    """One leaf of what the call returned, or a gradient."""
+
+    name: str
+    kind: str  # "tensor", "number", or the text of any other value, such as "None"
+    alias: str | None = None  # the input whose memory it shares
+    same_as: str | None = None  # set when it is that very input, whose state then stands for it
+
+
+class InputState(msgspec.Struct, frozen=True, omit_defaults=True):
+    position: str
+    digest: str  # of the base before the call
+    written: bool = False
+
+
+class Expectation(msgspec.Struct, omit_defaults=True):
+    """A recorded tensor, and the rule that judges a device's."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    digest: str
+    rule: str
+    version: int
+    params: dict[str, Any] = {}
+    facts: dict[str, str] = {}  # name to dtype
+    score: float = 0.0  # the share of its budget that the recorded tensor itself uses
+
+
+class Raised(msgspec.Struct, frozen=True):
+    type: str
+    message: str
+
+
+class GoldenMeta(msgspec.Struct, omit_defaults=True):
+    format: int
+    hash: str
+    call: Call
+    environment: dict[str, str]
+    inputs: list[InputState]
+    returned: list[Returned] = []
+    tensors: list[Expectation] = []
+    raised: Raised | None = None
+    notes: list[str] = []
+
+    def structure(self) -> list[Any]:
+        """All that is judged, apart from the tensors' values."""
+        shapes = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.tensors]
+        return [self.inputs, self.returned, shapes, self.raised and self.raised.type]
+
+    def outputs_digest(self) -> str:
+        """Equal for equal results, whichever machine, rule or HDF5 version wrote the file."""
+        content = msgspec.json.encode([self.structure(), [tensor.digest for tensor in self.tensors]])
+        return hashlib.sha256(content).hexdigest()[:32]
+
+    def rules(self) -> dict[str, int]:
+        return {tensor.rule: tensor.version for tensor in sorted(self.tensors, key=lambda tensor: tensor.rule)}

@@ -1,0 +1,151 @@
+"""What the parent and its workers say to each other. A task carries all it needs, so it can cross machines."""
+
+import hashlib
+import os
+from typing import TypeAlias
+
+import msgspec
+
+from goldens.errors import Corrupt, Missing
+from goldens.model.case import CaseData
+from goldens.model.policy import Rule
+from goldens.model.results import Result, Status
+
+DEVICES = ("npu", "cuda", "cpu")
+_LFS_POINTER = b"version https://git-lfs"
+
+
+class Blob(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """A store's file: a place on disk, or the bytes themselves."""
+
+    name: str
+    sha256: str = ""
+    path: str = ""
+    offset: int = 0
+    size: int = -1
+    data: bytes | None = None
+
+    def read(self) -> bytes:
+        content = self.data if self.data is not None else self._read_disk()
+        if content.startswith(_LFS_POINTER):
+            raise Corrupt(f"{self.name} is only a Git LFS pointer; run `git lfs pull` in the store")
+        if self.sha256 and hashlib.sha256(content).hexdigest() != self.sha256:
+            raise Corrupt(
+                f"{self.name} is damaged: its SHA-256 is not the recorded one; "
+                "restore it from a good copy, or run `goldens record` on the store"
+            )
+        return content
+
+    def detached(self) -> "Blob":
+        """The same file for a machine that cannot see this disk. Its reader reports any fault."""
+        try:
+            return Blob(self.name, self.sha256, data=self._read_disk())
+        except (Missing, Corrupt):
+            return Blob(self.name, self.sha256)
+
+    def _read_disk(self) -> bytes:
+        try:
+            with open(self.path, "rb") as file:
+                file.seek(self.offset)
+                return file.read(min(self.size, os.fstat(file.fileno()).st_size))
+        except (FileNotFoundError, NotADirectoryError):
+            raise Missing(f"{self.name} is missing; restore it, or run `goldens record` on the store") from None
+        except (OSError, ValueError) as error:
+            raise Corrupt(f"{self.name} cannot be read ({error}); check the file and its permissions") from None
+
+
+class Source(msgspec.Struct, frozen=True):
+    """A user's Python file."""
+
+    path: str
+    text: str
+
+
+class Kernel(msgspec.Struct, frozen=True):
+    source: Source
+    function: str
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """A worker's first message. The defaults are a recorder's."""
+
+    device: str = "cpu"
+    card: int = 0
+    backend: str = ""  # empty when nothing is compiled
+    kernels: dict[str, Kernel] = {}
+    imports: tuple[str, ...] = ()
+    any_soc: bool = False
+    policy: list[Rule] = []
+    compile_cache: str = ""
+    keep_bytes: int = 0
+
+
+class EvaluateTask(msgspec.Struct, tag=True):
+    suite: str
+    source: Source
+
+
+class RecordTask(msgspec.Struct, tag=True):
+    case: CaseData
+    inputs: dict[str, Blob]
+    code: Source | None
+
+
+class ReplayTask(msgspec.Struct, tag=True):
+    case: CaseData
+    mode: str
+    golden: Blob
+    outputs_digest: str
+    inputs: dict[str, Blob]
+    code: Source | None
+
+
+Task: TypeAlias = EvaluateTask | RecordTask | ReplayTask
+
+
+class Ready(msgspec.Struct, tag=True):
+    environment: dict[str, str]
+    node: str
+
+
+class Refused(msgspec.Struct, tag=True):
+    """The set-up or a task could not be done, for a reason that the user can mend."""
+
+    message: str
+
+
+class Preparing(msgspec.Struct, tag=True):
+    """Brackets one-off work, such as loading a compiler, which no case's deadline should pay for."""
+
+    finished: bool
+
+
+class Evaluated(msgspec.Struct, tag=True):
+    cases: list[CaseData]
+    inputs: dict[str, bytes]  # HDF5 files by content digest
+    problems: list[str]
+
+
+class Recorded(msgspec.Struct, tag=True):
+    file: bytes
+    outputs_digest: str
+    rules: dict[str, int]
+    environment: dict[str, str]
+    notes: list[str]
+
+
+class Replayed(msgspec.Struct, tag=True):
+    result: Result
+    outputs: bytes | None = None  # an HDF5 file of the failing tensors
+    retire: bool = False
+
+
+class Died(msgspec.Struct, tag=True):
+    """Stands in for the answer of a worker that crashed or hung."""
+
+    status: Status
+    message: str
+    log: str
+
+
+Answer: TypeAlias = Refused | Evaluated | Recorded | Replayed | Died
