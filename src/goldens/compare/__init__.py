@@ -1,0 +1,1 @@
+"""Every judge. Nothing here imports torch."""

@@ -1,0 +1,212 @@
+"""The verdict on everything that a call did: structure, values, inputs and the bytes around them."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from goldens.arrays.content import Array, fast_digest, strided
+from goldens.arrays.dtypes import name_of
+from goldens.compare import failures, rules
+from goldens.errors import Stale
+from goldens.model.golden import RULE_VERSIONS, Expectation, GoldenMeta, Returned
+from goldens.model.inputs import Input
+from goldens.model.policy import PROFILES
+from goldens.model.results import Checked, Failure
+from goldens.model.values import TensorSpec
+
+
+class Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+@dataclass
+class Observed:
+    """What a call did, on the host."""
+
+    returned: list[Returned]
+    arrays: dict[str, Array]  # returned values, and every input as it is now
+    bases: dict[str, Array]  # each base buffer, by the position of the input that owns it
+    layouts: dict[str, Layout | None]  # where each input now lies in its base; None if it has left it
+
+
+@dataclass
+class Verdict:
+    failures: list[Failure] = field(default_factory=list)
+    outputs: dict[str, Checked] = field(default_factory=dict)
+    wrong: dict[str, Array] = field(default_factory=dict)
+    hint: str = ""
+
+
+class Golden:
+    """A golden's description, with its arrays fetched on demand."""
+
+    meta: GoldenMeta
+
+    def array(self, tensor: Expectation, fact: str | None = None) -> Array:
+        raise NotImplementedError
+
+    def expected(self, tensor: Expectation) -> rules.Expected:
+        facts = {name: self.array(tensor, name) for name in tensor.facts}
+        return rules.Expected(tensor.name, tensor.dtype, self.array(tensor), tensor.rule, tensor.params, facts)
+
+
+def check_rules_known(meta: GoldenMeta) -> None:
+    for tensor in meta.tensors:
+        if tensor.version > RULE_VERSIONS.get(tensor.rule, 0):
+            raise Stale(f"the golden needs rule {tensor.rule} version {tensor.version}; upgrade goldens")
+
+
+def owner_of(position: str, spec: TensorSpec) -> str:
+    return spec.source.get("shares", position)
+
+
+def base_name(position: str) -> str:
+    return f"base({position})"
+
+
+def judge_call(
+    golden: Golden,
+    observed: Observed,
+    specs: Mapping[str, TensorSpec],
+    inputs: Mapping[str, Input],
+    leniency: rules.Leniency,
+) -> Verdict:
+    meta = golden.meta
+    arrays = observed.arrays | {base_name(position): base for position, base in observed.bases.items()}
+    if len(meta.returned) == len(observed.returned) == 1:  # a lone value may come in any container
+        wanted, got = meta.returned[0].name, observed.returned[0].name
+        if wanted != got and got in arrays:
+            arrays[wanted] = arrays[got]
+    broken = list(_check_returned(meta.returned, observed.returned)) or list(_check_shapes(meta, arrays))
+    if broken:
+        return Verdict(broken)
+    verdict = judge_tensors(golden, arrays, leniency, _before(specs, inputs))
+    if side_effects := list(_check_inputs(meta, observed, specs, inputs)):
+        verdict.failures += side_effects
+        verdict.hint = ""
+    return verdict
+
+
+def judge_tensors(
+    golden: Golden, arrays: Mapping[str, Array], leniency: rules.Leniency, before: Mapping[str, Array]
+) -> Verdict:
+    verdict = Verdict()
+    digests = {tensor.name: fast_digest(arrays[tensor.name]) for tensor in golden.meta.tensors}
+    identical = {tensor.name for tensor in golden.meta.tensors if digests[tensor.name] == tensor.digest}
+    failed = []
+    for tensor in golden.meta.tensors:
+        # These rules read sibling tensors too, so their own bits being right does not settle it.
+        depends_on_others = tensor.rule in ("ties", "factors") and len(identical) < len(digests)
+        if tensor.name in identical and not depends_on_others:
+            verdict.outputs[tensor.name] = Checked(tensor.digest, tensor.score)
+            continue
+        expected = golden.expected(tensor)
+        finding = _judge(expected, arrays, leniency)
+        score = finding.score
+        verdict.outputs[tensor.name] = Checked(digests[tensor.name], float(f"{score:.4g}") if score < 1e38 else None)
+        if score > 1:
+            failed.append(expected)
+            verdict.wrong[tensor.name] = arrays[tensor.name]
+            verdict.failures.append(failures.of_values(expected, arrays, finding, before.get(tensor.name)))
+    if failed and not leniency.tolerance:
+        verdict.hint = _profile_hint(failed, arrays, leniency)
+    return verdict
+
+
+def _judge(expected: rules.Expected, arrays: Mapping[str, Array], leniency: rules.Leniency) -> rules.Finding:
+    try:
+        return rules.judge(expected, arrays, leniency)
+    except rules.AbsentFact as fact:
+        raise Stale(f"the golden lacks the fact '{fact}' that its rule needs; run `goldens record`") from None
+
+
+def _profile_hint(failed: list[rules.Expected], arrays: Mapping[str, Array], leniency: rules.Leniency) -> str:
+    for profile in PROFILES:
+        wider = replace(leniency, profiles=leniency.profiles | {profile})
+        if wider != leniency and all(_judge(expected, arrays, wider).score <= 1 for expected in failed):
+            return f"the precision profile '{profile}' would have passed this; see [[profile]] in policy.toml"
+    return ""
+
+
+def _before(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Input]) -> dict[str, Array]:
+    return {
+        position: strided(inputs[owner_of(position, spec)].values, spec.shape, spec.strides, spec.offset)
+        for position, spec in specs.items()
+    }
+
+
+def _check_returned(wanted: list[Returned], got: list[Returned]) -> Iterator[Failure]:
+    names, found_names = [leaf.name for leaf in wanted], [leaf.name for leaf in got]
+    if names != found_names and not len(names) == len(found_names) == 1:
+        yield Failure(
+            "output", f"expected {', '.join(names) or 'nothing'}; found {', '.join(found_names) or 'nothing'}"
+        )
+        return
+    for left, right in zip(wanted, got):
+        if left.kind != right.kind:
+            yield Failure(left.name, f"expected {left.kind}, found {right.kind}")
+        elif left.alias != right.alias:
+            found = f"shares memory with {right.alias}" if right.alias else "has memory of its own"
+            wish = f"share memory with {left.alias}" if left.alias else "have memory of its own"
+            yield Failure(left.name, f"{found}, but should {wish}")
+        elif left.same_as and left.same_as != right.same_as:
+            yield Failure(left.name, f"should be {left.same_as} itself, but is another view of its memory")
+
+
+def _check_shapes(meta: GoldenMeta, arrays: Mapping[str, Array]) -> Iterator[Failure]:
+    for tensor in meta.tensors:
+        found = arrays[tensor.name]
+        if name_of(found.dtype) != tensor.dtype:
+            yield Failure(tensor.name, f"expected dtype {tensor.dtype}, found {name_of(found.dtype)}")
+        elif found.shape != tensor.shape:
+            yield Failure(tensor.name, f"expected shape {tensor.shape}, found {found.shape}")
+
+
+def _check_inputs(
+    meta: GoldenMeta, observed: Observed, specs: Mapping[str, TensorSpec], inputs: Mapping[str, Input]
+) -> Iterator[Failure]:
+    judged = {tensor.name for tensor in meta.tensors}
+    for position, spec in specs.items():
+        if position not in judged and has_moved(spec, observed.layouts[position]):
+            yield Failure(position, "the call must leave this input alone, but changed its shape, strides or memory")
+    for state in meta.inputs:
+        before, after = inputs[state.position].values, observed.bases[state.position]
+        if not state.written:
+            if fast_digest(after) != state.digest:
+                problem = "of its buffer changed, though the call must not write it"
+                yield failures.of_side_effect(state.position, problem, before, after, changed_elements(before, after))
+        elif base_name(state.position) not in judged:
+            outside = changed_outside_views(state.position, observed, specs, before)
+            if outside is not None:
+                yield failures.of_side_effect(
+                    state.position, "of its buffer changed outside the view", before, after, outside
+                )
+
+
+def has_moved(spec: TensorSpec, layout: Layout | None) -> bool:
+    if layout is None or layout.shape != spec.shape:
+        return True
+    steps = zip(spec.shape, spec.strides, layout.strides)
+    return 0 not in spec.shape and (layout.offset != spec.offset or any(n > 1 and a != b for n, a, b in steps))
+
+
+def changed_elements(before: Array, after: Array) -> Array:
+    as_bytes = f"V{before.itemsize}"
+    return np.asarray(before.view(as_bytes) != after.view(as_bytes))
+
+
+def changed_outside_views(
+    owner: str, observed: Observed, specs: Mapping[str, TensorSpec], before: Array
+) -> Array | None:
+    """Which elements of a base changed that no input's view covers, if any did."""
+    layouts = [observed.layouts[position] for position, spec in specs.items() if owner_of(position, spec) == owner]
+    if None in layouts or (specs[owner].is_whole_base and not has_moved(specs[owner], observed.layouts[owner])):
+        return None
+    changed = changed_elements(before, observed.bases[owner])
+    for layout in filter(None, layouts):
+        strided(changed, *layout)[...] = False
+    return changed if changed.any() else None

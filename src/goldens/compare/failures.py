@@ -1,0 +1,82 @@
+"""A wrong tensor described as data: the count, the worst element, and where the errors lie."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from goldens.arrays.content import Array
+from goldens.compare.explain import explain
+from goldens.compare.rules import Expected, Finding
+from goldens.compare.rules.base import FORMATS, widen
+from goldens.model.results import HISTOGRAM_EDGES, Failure
+
+_MAP_ROWS, _MAP_COLUMNS = 16, 64
+
+
+def of_values(expected: Expected, arrays: Mapping[str, Array], finding: Finding, before: Array | None) -> Failure:
+    found = arrays[expected.name]
+    wrong = (finding.scores > 1).reshape(found.shape)
+    worst = int(finding.scores.argmax())
+    failure = _at(expected.name, expected.values, found, wrong, worst, finding.allowed(worst))
+    if failure.count:
+        problem = finding.problem or "are wrong"
+        failure.message = f"{failure.count:,} of {failure.total:,} elements {problem}; {_worst(failure)}"
+        failure.explanations = {} if finding.problem else explain(expected, found, wrong, before)
+    else:
+        direction = "away from" if finding.bias > 0 else "toward"
+        failure.message = (
+            f"each of {failure.total:,} elements is within its budget, but the errors lean {direction} zero, "
+            f"{abs(finding.bias):.3g} times as much as rounding allows; {_worst(failure)}"
+        )
+    bins = np.searchsorted(np.array(HISTOGRAM_EDGES, np.float32), finding.scores)
+    failure.histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) + 1).tolist()
+    return failure
+
+
+def of_side_effect(position: str, problem: str, before: Array, after: Array, changed: Array) -> Failure:
+    failure = _at(position, before, after, changed, int(changed.argmax()), "no difference")
+    failure.message = f"{failure.count:,} of {failure.total:,} elements {problem}; {_worst(failure)}"
+    return failure
+
+
+def show_element(values: Array, index: tuple[int, ...]) -> str:
+    element = np.asarray(values[index])
+    if element.dtype.kind == "b":
+        byte = int(values.view(np.uint8)[index])
+        return str(bool(byte)) if byte < 2 else f"byte {byte}"
+    form = FORMATS.get(element.dtype.name)
+    if form is None:
+        return str(element)
+    return f"{widen(element).item():.{int(form.fraction_bits * 0.302) + 3}g}"
+
+
+def _at(name: str, wanted: Array, found: Array, wrong: Array, flat_index: int, allowed: str) -> Failure:
+    index = tuple(int(i) for i in np.unravel_index(flat_index, found.shape))
+    return Failure(
+        name,
+        "",
+        count=int(np.count_nonzero(wrong)),
+        total=found.size,
+        index=index,
+        expected=show_element(wanted, index),
+        found=show_element(found, index),
+        allowed=allowed,
+        error_map=_error_map(wrong),
+    )
+
+
+def _worst(failure: Failure) -> str:
+    where = list(failure.index or ())
+    return f"worst at index {where}: expected {failure.expected}, found {failure.found}, allowed {failure.allowed}"
+
+
+def _error_map(wrong: Array) -> list[str]:
+    """The last axis across, all others down. One wrong element is enough to show in its cell."""
+    counts = wrong.reshape(-1, wrong.shape[-1] if wrong.ndim else 1)
+    extents = []
+    for axis, cells in ((1, _MAP_COLUMNS), (0, _MAP_ROWS)):
+        edges = np.linspace(0, counts.shape[axis], min(cells, counts.shape[axis]) + 1).astype(np.intp)
+        counts = np.add.reduceat(counts, edges[:-1], axis=axis, dtype=np.int64)
+        extents.append(np.diff(edges))
+    levels = np.ceil(9 * counts / np.outer(extents[1], extents[0])).astype(int)
+    return ["".join(map(str, row)) for row in levels]

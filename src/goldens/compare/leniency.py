@@ -1,0 +1,16 @@
+"""What a case and a policy have opted into."""
+
+from goldens.compare.rules import Leniency
+from goldens.model.case import CaseData
+from goldens.model.policy import Policy
+
+
+def leniency_for(policy: Policy, case: CaseData, mode: str, device: str) -> tuple[Leniency, list[str]]:
+    """The leniency, and the policy's rules that gave it."""
+    opted_in = policy.matching("profile", case, mode)
+    tolerances = policy.matching("tolerance", case, mode)[:1]
+    profiles = frozenset({"hf32"} if device == "npu" and case.npu.hf32 else ()).union(
+        *(rule.allow for rule in opted_in)
+    )
+    replacement = [(rule.rule, rule.rtol, rule.atol) for rule in tolerances] or [("", None, None)]
+    return Leniency(profiles, *replacement[0]), [str(rule) for rule in opted_in + tolerances]
