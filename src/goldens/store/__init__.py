@@ -1,0 +1,1 @@
+"""Golden stores and bundles on disk."""
