@@ -1,0 +1,58 @@
+"""What a Python case file is written with."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Case:
+    """One call. `op` is an operator, its name, or a module-level function of the same file."""
+
+    name: str
+    op: str | Callable[..., Any]
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    _: KW_ONLY
+    reference: str | Callable[..., Any] | None = None
+    raises: str | type[BaseException] | None = None
+    grad: bool | Sequence[int | str] = False
+    seed: int = 0
+    tags: Sequence[str] = ()
+    npu: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A tensor that is generated wherever it is needed, and never stored. `table` is its spelling in TOML."""
+
+    table: Mapping[str, Any]
+
+
+def _recipe(shape: Sequence[int], dtype: Any, **keys: Any) -> Recipe:
+    return Recipe({"shape": [shape] if isinstance(shape, int) else list(shape), "dtype": str(dtype), **keys})
+
+
+def uniform(shape: Sequence[int], dtype: Any, low: float = 0.0, high: float = 1.0, **options: Any) -> Recipe:
+    """Evenly spread values. `options` are a TOML tensor's other keys, such as `permute` and `seed`."""
+    return _recipe(shape, dtype, uniform=[low, high], **options)
+
+
+def normal(shape: Sequence[int], dtype: Any, mean: float = 0.0, deviation: float = 1.0, **options: Any) -> Recipe:
+    """Normally distributed values, cut off at 4.3 deviations."""
+    return _recipe(shape, dtype, normal=[mean, deviation], **options)
+
+
+def integers(shape: Sequence[int], dtype: Any, low: int, high: int, **options: Any) -> Recipe:
+    """Whole numbers from `low` up to, and without, `high`."""
+    return _recipe(shape, dtype, integers=[low, high], **options)
+
+
+def choice(shape: Sequence[int], dtype: Any, values: Sequence[complex], **options: Any) -> Recipe:
+    """Random picks from `values`."""
+    return _recipe(shape, dtype, choice=list(values), **options)
+
+
+def constant(shape: Sequence[int], dtype: Any, value: complex, **options: Any) -> Recipe:
+    """One value everywhere."""
+    return _recipe(shape, dtype, constant=value, **options)

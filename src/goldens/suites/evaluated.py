@@ -1,0 +1,63 @@
+"""Cases kept as data: a Python suite after `record` has evaluated it, and every suite in a bundle."""
+
+import hashlib
+import io
+from collections.abc import Iterable
+
+import msgspec
+
+from goldens import limits
+from goldens.errors import Corrupt, GoldensError, check_format
+from goldens.model.case import NO_NPU_OPTIONS, Call, CaseData, make_case
+from goldens.model.npu import NpuOptions
+
+EVALUATED_FORMAT = 1
+
+
+class _Header(msgspec.Struct):
+    format: int
+    source: str = ""  # the digest of the Python file, or empty if some of its cases could not be evaluated
+    sha256: str = ""  # of the lines that follow
+
+
+class _Line(msgspec.Struct, omit_defaults=True):
+    case: str
+    call: msgspec.Raw
+    tags: tuple[str, ...] = ()
+    npu: NpuOptions = NO_NPU_OPTIONS
+
+
+def evaluated_file(suite: str) -> str:
+    return f"evaluated/{suite}.jsonl"
+
+
+def render(source_digest: str, cases: Iterable[CaseData]) -> bytes:
+    lines = [_Line(case.name, msgspec.Raw(case.call_json), case.tags, case.npu) for case in cases]
+    body = msgspec.json.Encoder().encode_lines(lines)
+    return (
+        msgspec.json.encode(_Header(EVALUATED_FORMAT, source_digest, hashlib.sha256(body).hexdigest())) + b"\n" + body
+    )
+
+
+def parse(content: bytes, label: str) -> tuple[str, list[CaseData]]:
+    """The source's digest, and the cases."""
+    first, _, body = content.replace(b"\r\n", b"\n").partition(b"\n")
+    try:
+        header = msgspec.json.decode(first, type=_Header)
+        check_format(header.format, EVALUATED_FORMAT, label)
+        if hashlib.sha256(body).hexdigest() != header.sha256:
+            raise ValueError("its lines do not match its digest")
+        return header.source, [_case(line, label) for line in io.BytesIO(body)]
+    except (msgspec.DecodeError, ValueError, KeyError, TypeError, RecursionError) as error:
+        raise Corrupt(f"{label} is damaged ({error}); run `goldens record` to write it again") from None
+
+
+def _case(text: bytes, label: str) -> CaseData:
+    line = msgspec.json.decode(text, type=_Line)
+    case = make_case(line.case, msgspec.json.decode(line.call, type=Call), line.tags, line.npu)
+    if not all(digest.isalnum() for digest in case.stored_inputs):
+        raise GoldensError(f"{label}: case {case.name} names an input outside the store")
+    if case.input_bytes > 1024:
+        for spec in case.call.tensors().values():
+            limits.TENSOR_BYTES.check(spec.base_bytes, f"{label}: case {case.name}: a tensor's size in bytes")
+    return case

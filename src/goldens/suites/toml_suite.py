@@ -1,0 +1,79 @@
+"""TOML case files."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from goldens import limits
+from goldens.errors import GoldensError, check_format, check_keys
+from goldens.model.case import CaseData
+from goldens.suites import matrix
+from goldens.suites.calls import CASE_KEYS, check_case_name, parse_case
+from goldens.suites.text import parse_toml_in_parts
+
+CASE_FILE_FORMAT = 1
+
+
+def read_toml_suite(suite: str, text: str, label: str) -> list[CaseData]:
+    cases: dict[str, CaseData] = {}
+    expanded = 0
+    for number, table in enumerate(_case_tables(text, label), 1):
+        name = f"number {number}"
+        try:
+            name = check_case_name(table["name"]) if "name" in table else name
+            check_keys(table, (*CASE_KEYS, "matrix"))
+            stem = check_case_name(table.get("name"))
+            if "matrix" in table:
+                expanded += matrix.size(table)
+                limits.MATRIX_CASES.check(expanded, "the number of cases from this file's matrices")
+            for suffix, fields in matrix.expand(table):
+                name = check_case_name(stem + suffix)
+                if name in cases:
+                    raise GoldensError("an earlier case has the same name; rename one")
+                cases[name] = parse_case(suite, name, fields)
+        except GoldensError as error:
+            raise GoldensError(f"{label}: case {name}: {error}") from None
+        except RecursionError:
+            raise GoldensError(f"{label}: case {name}: it nests far past GOLDENS_MAX_NESTING; flatten it") from None
+    if not cases:
+        raise GoldensError(f"{label} holds no [[case]]; add one, restore the file if it was cut off, or delete it")
+    return list(cases.values())
+
+
+def _case_tables(text: str, label: str) -> Iterator[dict[str, Any]]:
+    for part in parse_toml_in_parts(text, label):
+        check_format(part.get("format", CASE_FILE_FORMAT), CASE_FILE_FORMAT, label)
+        try:
+            check_keys(part, ("case", "format"))
+        except GoldensError as error:
+            raise GoldensError(f"{label}: {error}") from None
+        tables = part.get("case", [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise GoldensError(f"{label}: start each case with [[case]], in double brackets")
+        yield from tables
+
+
+def render_case(fields: Mapping[str, Any]) -> str:
+    """A `[[case]]` with one argument to a line, which general TOML writers would spread over dozens."""
+    lines = ["[[case]]"]
+    for key, value in fields.items():
+        if key == "args" and value:
+            lines += ["args = [", *(f"  {_inline(item)}," for item in value), "]"]
+        else:
+            lines.append(f"{key} = {_inline(value)}")
+    return "\n".join(lines) + "\n\n"
+
+
+def _inline(value: Any) -> str:
+    if isinstance(value, (list, tuple)):
+        return "[" + ", ".join(map(_inline, value)) + "]"
+    if isinstance(value, Mapping):
+        pairs = (
+            f"{key if re.fullmatch('[A-Za-z_]+', key) else _inline(key)} = {_inline(it)}" for key, it in value.items()
+        )
+        return "{ " + ", ".join(pairs) + " }"
+    if isinstance(value, float) and not math.isfinite(value):
+        return ("-" if math.copysign(1, value) < 0 else "") + str(abs(value))
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
