@@ -1,0 +1,1 @@
+"""Everything that touches torch. Only worker processes import this package."""

@@ -1,0 +1,197 @@
+"""Making a case's call on a device, and reading back all that it did."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from goldens.arrays.content import Array, strided
+from goldens.compare.call import Layout, Observed, owner_of
+from goldens.errors import GoldensError, Unrecordable
+from goldens.execution.devices import Device
+from goldens.execution.operators import Operator
+from goldens.execution.tensors import dtype_name, from_array, is_inexact, to_array
+from goldens.model.case import NO_NPU_OPTIONS, Call
+from goldens.model.golden import Returned
+from goldens.model.inputs import Input, upstream_gradient
+from goldens.model.npu import NpuOptions
+from goldens.model.values import Json, TensorSpec, decode_number, keyword_position
+
+HAS_NAMED_TENSORS = hasattr(torch.Tensor, "refine_names")
+
+Leaves = dict[str, Any]
+
+
+@dataclass
+class Placed:
+    """A call's inputs on a device, by position."""
+
+    specs: Mapping[str, TensorSpec]
+    tensors: dict[str, torch.Tensor]
+    bases: dict[str, torch.Tensor]
+    device: torch.device
+    named: bool = False
+
+
+def place(
+    specs: Mapping[str, TensorSpec],
+    inputs: Mapping[str, Input],
+    device: Device,
+    options: NpuOptions = NO_NPU_OPTIONS,
+    named: bool = False,
+) -> Placed:
+    """Upload each base whole and take the views there, since a transfer drops strides and offsets."""
+    placed = Placed(specs, {}, {}, device.handle, named)
+    for position, given in inputs.items():
+        host = from_array(given.values)
+        placed.bases[position] = host.clone() if specs[position].host else device.upload(host, options)
+    for position, spec in specs.items():
+        base = placed.bases[owner_of(position, spec)]
+        tensor = base.detach() if spec.is_whole_base else base.as_strided(spec.shape, spec.strides, spec.offset)
+        if not spec.host:
+            device.confirm_placement(tensor, position, options)
+        tensor = tensor.conj() if spec.conj else tensor
+        tensor = torch._neg_view(tensor) if spec.neg else tensor
+        placed.tensors[position] = tensor.refine_names(*spec.names) if named and spec.names else tensor  # type: ignore[attr-defined]
+    return placed
+
+
+def invoke(function: Operator, call: Call, placed: Placed, upstream: dict[int, Array] | None = None) -> Leaves:
+    """What the call returned and the gradients that the case asks for, flat and by name."""
+    tensors = placed.tensors | {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
+    args = _build(call.args, "args", tensors, placed)
+    kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in call.kwargs.items()}
+    # A factory has no input to take its device from.
+    is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
+    with placed.device if is_factory else nullcontext():
+        leaves = dict(_flatten(function(*args, **kwargs), "output"))
+    if call.grad:
+        leaves |= _gradients(call, tensors, leaves, {} if upstream is None else upstream)
+    return leaves
+
+
+def is_gradient(name: str) -> bool:
+    return name.startswith("grad(")
+
+
+def _build(value: Json, position: str, tensors: Mapping[str, torch.Tensor], placed: Placed) -> Any:
+    if isinstance(value, list):
+        return [_build(item, f"{position}[{index}]", tensors, placed) for index, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    ((kind, body),) = value.items()
+    match kind:
+        case "tensor":
+            return tensors[position]
+        case "float" | "complex":
+            return decode_number(value)
+        case "dtype" | "layout" | "memory_format" if isinstance(vars(torch).get(body), getattr(torch, kind)):
+            return getattr(torch, body)
+        case "device":
+            return placed.device
+        case "dimension":
+            return body["name" if placed.named else "index"]
+        case "tuple":
+            return tuple(_build(body, position, tensors, placed))
+        case "dict":
+            return {key: _build(item, f"{position}[{key}]", tensors, placed) for key, item in body.items()}
+        case "slice":
+            return slice(*body)
+        case "ellipsis":
+            return ...
+    raise GoldensError(f"{position}: this version of goldens or torch cannot build {value}; upgrade it")
+
+
+def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, (list, tuple)):
+        for index, item in enumerate(value):
+            yield from _flatten(item, f"{name}[{index}]")
+    elif isinstance(value, Mapping):
+        for key in sorted(value, key=str):
+            yield from _flatten(value[key], f"{name}[{key}]")
+    else:
+        yield name, value
+
+
+def _gradients(call: Call, tensors: Mapping[str, torch.Tensor], leaves: Leaves, upstream: dict[int, Array]) -> Leaves:
+    outputs, seeds = [], []
+    for index, leaf in enumerate(leaves.values()):
+        if isinstance(leaf, torch.Tensor) and leaf.requires_grad and is_inexact(leaf.dtype):
+            if index not in upstream:
+                upstream[index] = upstream_gradient(tuple(leaf.shape), dtype_name(leaf.dtype), index, call.seed)
+            outputs.append(leaf)
+            seeds.append(from_array(upstream[index].copy()).to(leaf.dtype).to(leaf.device))
+    if not outputs:
+        raise Unrecordable("not differentiable", "the case asks for gradients, but no output is differentiable")
+    wanted = [tensors[position] for position in call.grad]
+    found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
+    # Eager gives None for an unused input, and a compiler may give zeros.
+    return {
+        f"grad({position})": torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device) if grad is None else grad
+        for position, tensor, grad in zip(call.grad, wanted, found)
+    }
+
+
+def observe(placed: Placed, leaves: Leaves) -> Observed:
+    observed = Observed([], {}, {position: to_array(base) for position, base in placed.bases.items()}, {})
+    for position, tensor in placed.tensors.items():
+        owner = owner_of(position, placed.specs[position])
+        layout = observed.layouts[position] = _layout_within(tensor, placed.bases[owner])
+        observed.arrays[position] = strided(observed.bases[owner], *layout) if layout else _download(tensor, placed)
+    for name, leaf in leaves.items():
+        if isinstance(leaf, torch.Tensor):
+            returned = Returned(name, "tensor") if is_gradient(name) else _with_aliases(name, leaf, placed)
+            observed.arrays[name] = observed.arrays[returned.same_as] if returned.same_as else _download(leaf, placed)
+        elif isinstance(leaf, (bool, int, float, complex, np.number, np.bool_)):
+            returned = Returned(name, "number")
+            observed.arrays[name] = np.asarray(leaf)
+        elif leaf is None or isinstance(leaf, (str, torch.dtype)):
+            returned = Returned(name, repr(leaf))
+        else:
+            raise Unrecordable("not plain data", f"{name} is a {type(leaf).__name__}; return tensors or numbers")
+        observed.returned.append(returned)
+    return observed
+
+
+def _download(tensor: torch.Tensor, placed: Placed) -> Array:
+    return to_array(tensor.rename(None) if placed.named else tensor)  # type: ignore[attr-defined]
+
+
+def _address(tensor: torch.Tensor) -> tuple[str, int] | None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor._is_zerotensor():
+        return None
+    return tensor.device.type, tensor.untyped_storage().data_ptr()
+
+
+def _layout(tensor: torch.Tensor) -> Layout:
+    return Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def _layout_within(tensor: torch.Tensor, base: torch.Tensor) -> Layout | None:
+    layout = _layout(tensor)
+    if tensor.dtype != base.dtype:
+        return None
+    if tensor.numel() == 0:
+        return layout
+    last = layout.offset + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides))
+    return layout if last < base.numel() and _address(tensor) == _address(base) else None
+
+
+def _with_aliases(name: str, leaf: torch.Tensor, placed: Placed) -> Returned:
+    address = _address(leaf) if leaf.numel() else None
+    sharing = [position for position, tensor in placed.tensors.items() if address and _address(tensor) == address]
+    if not sharing:
+        return Returned(name, "tensor")
+    same = (position for position in sharing if _is_same_view(leaf, placed.tensors[position]))
+    return Returned(name, "tensor", owner_of(sharing[0], placed.specs[sharing[0]]), next(same, None))
+
+
+def _is_same_view(left: torch.Tensor, right: torch.Tensor) -> bool:
+    def outline(tensor: torch.Tensor) -> tuple[Any, ...]:
+        strides = [stride for size, stride in zip(tensor.shape, tensor.stride()) if size > 1]
+        return tensor.dtype, tensor.shape, strides, tensor.storage_offset(), tensor.is_conj(), tensor.is_neg()
+
+    return outline(left) == outline(right)

@@ -1,0 +1,120 @@
+"""torch.compile, with proof that a graph was compiled and run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._dynamo
+from torch._dynamo import exc
+from torch._dynamo.backends import registry
+
+from goldens.errors import GoldensError, describe, suggest
+from goldens.execution.devices import Device
+from goldens.execution.operators import Operator
+
+_EAGER_BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs", "npugraphs")
+_BACKEND_PACKAGES = {
+    "npu": "torch_npu and torchair",
+    "npugraphs": "torch_npu",
+    "npugraph_ex": "torch_npu",
+    "tvm": "tvm",
+}
+
+
+def check_backend(name: str) -> None:
+    known = torch._dynamo.list_backends(exclude_tags=())
+    if name not in known:
+        package = _BACKEND_PACKAGES.get(name)
+        hint = (
+            f"install {package}"
+            if package
+            else f"load the package that provides it with --import, or {suggest(name, known)}"
+        )
+        raise GoldensError(f"there is no torch.compile backend '{name}'; {hint}")
+
+
+def _generated_kernels() -> int:
+    from torch._inductor import metrics
+
+    return metrics.generated_kernel_count
+
+
+class Compiled:
+    """One function under torch.compile. Making one forgets whatever was compiled before."""
+
+    def __init__(self, function: Operator, backend: str, dynamic: bool) -> None:
+        torch._dynamo.reset()
+        config: Any = torch._dynamo.config
+        config.suppress_errors = False
+        config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 16
+        self._backend_name = backend
+        inductor = backend == "inductor"
+        self._backend = (
+            torch._TorchCompileInductorWrapper(None, None, dynamic) if inductor else registry.lookup_backend(backend)
+        )
+        self._kernels_before = _generated_kernels()
+        self.graph_runs = 0
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        self.function: Operator = torch.compile(call, backend=self._compile, fullgraph=True, dynamic=dynamic)
+
+    def _compile(self, graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        compiled = self._backend(graph, example_inputs)
+
+        def run(*args: Any) -> Any:
+            self.graph_runs += 1
+            return compiled(*args)
+
+        return run
+
+    @property
+    def kernels(self) -> str:
+        if self._backend_name != "inductor":
+            return "eager" if self._backend_name in _EAGER_BACKENDS else "unknown"
+        return "generated" if _generated_kernels() > self._kernels_before else "eager"
+
+
+def compiler_problem(device: Device, backend: str) -> str:
+    """Why this machine cannot compile even a trivial function, and what to do. Empty if it can."""
+    try:
+        device.load_compiler(backend)
+        trial = Compiled(lambda tensor: tensor * 2 + 1, backend, dynamic=False)
+        trial.function(torch.ones(8).to(device.handle))
+        device.synchronize()
+        if trial.graph_runs:
+            return ""
+    except Exception as error:
+        if "no compiled frames" not in str(error):
+            remedy = device.compiler_remedy(backend) or "install what it needs, or choose another with --backend"
+            return f"the {backend} backend does not work here; {remedy} ({describe(error, 400)})"
+    return "the compiler is off, so calls would run eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
+
+
+def is_declined(error: BaseException) -> bool:
+    """Dynamo would not trace the call. A function that itself raises looks the same, until it is run eagerly."""
+    return isinstance(error, (exc.Unsupported, exc.UserError))
+
+
+def saw_exception(error: BaseException) -> bool:
+    """Dynamo met the call's own exception while tracing it."""
+    return isinstance(error, exc.TorchRuntimeError) or (is_declined(error) and "exception" in reason(error).lower())
+
+
+def underlying(error: BaseException) -> list[BaseException]:
+    """What a compiler's exception wraps."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and link not in chain:
+        chain.append(link)
+        link = getattr(link, "inner_exception", None) or link.__cause__ or link.__context__
+    return [link for link in chain if not type(link).__module__.startswith(("torch._dynamo", "torch._inductor"))]
+
+
+def is_wrapped(error: BaseException) -> bool:
+    return error not in underlying(error)
+
+
+def reason(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,36 @@
+"""NVIDIA GPUs."""
+
+import torch
+
+from goldens.execution.devices.accelerator import Accelerator
+from goldens.execution.devices.base import Switch, attribute_switch
+from goldens.model.npu import NpuOptions
+
+
+class Cuda(Accelerator):
+    name = "cuda"
+
+    def details(self) -> dict[str, str]:
+        return {"chip": torch.cuda.get_device_name(self.handle), "cuda": str(torch.version.cuda)}
+
+    def switches(self) -> dict[str, Switch]:
+        matmul = torch.backends.cuda.matmul
+        return {
+            "matmul_tf32": attribute_switch(matmul, "allow_tf32"),
+            "conv_tf32": attribute_switch(torch.backends.cudnn, "allow_tf32"),
+            "float16_partial_sums": attribute_switch(matmul, "allow_fp16_reduced_precision_reduction"),
+            "bfloat16_partial_sums": attribute_switch(matmul, "allow_bf16_reduced_precision_reduction"),
+        }
+
+    def wanted_switches(self, options: NpuOptions, profiles: frozenset[str]) -> dict[str, bool]:
+        wanted = {"float16_partial_sums": False, "bfloat16_partial_sums": False}
+        return wanted if "tf32" in profiles else wanted | {"matmul_tf32": False, "conv_tf32": False}
+
+    def compiler_remedy(self, backend: str) -> str:
+        return "inductor needs the triton package and a C compiler here" if backend == "inductor" else ""
+
+    def is_fault(self, error: BaseException) -> bool:
+        return super().is_fault(error) or "CUDA error" in str(error)
+
+    def is_usable_after(self, error: BaseException) -> bool:
+        return not self.is_fault(error)

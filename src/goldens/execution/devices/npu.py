@@ -1,0 +1,160 @@
+"""Ascend NPUs. This is the only module that imports torch_npu."""
+
+import importlib
+import importlib.util
+import os
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from goldens.errors import GoldensError, describe
+from goldens.execution.devices.accelerator import Accelerator
+from goldens.execution.devices.base import Switch, attribute_switch
+from goldens.model.npu import BASE_FORMATS, FORMATS, NpuOptions, chip_matches, format_name
+
+_FALLBACK = re.compile(r"[^\n]*(fall back to run on the CPU|CPU fallback is disabled)[^\n]*")
+_FAULT = re.compile(r"\b50[0-9]{4}\b|The Inner error is reported|NPU out of memory|NPU function error")
+_BACKEND_PACKAGES = {
+    "inductor": "inductor needs the triton-ascend package here, in the version that matches torch_npu",
+    "npu": "the npu backend needs the torchair and protobuf packages",
+    "npugraph_ex": "the npugraph_ex backend needs the torchair and protobuf packages",
+}
+
+
+def custom_operator(name: str) -> Callable[..., Any] | None:
+    torch_npu = sys.modules.get("torch_npu")
+    registered = {op.partition(".")[0] for op in torch._C._dispatch_get_all_op_names()}
+    return getattr(torch_npu, name, None) if f"npu::{name}" in registered else None
+
+
+def _import_torch_npu() -> Any:
+    os.environ["TORCH_NPU_FALLBACK_CPU_DISABLE"] = "1"
+    # With the queue on, one failed launch makes torch_npu drop all later ones in silence, even if it was caught.
+    os.environ.setdefault("TASK_QUEUE_ENABLE", "0")
+    if importlib.util.find_spec("torch_npu") is None:
+        raise GoldensError(
+            f"no NPU: torch_npu is not installed; install the release that matches torch {torch.__version__} "
+            "and CANN, or replay on the CPU with --device cpu"
+        )
+    try:
+        return importlib.import_module("torch_npu")
+    except Exception as error:
+        raise GoldensError(
+            f"no NPU: torch_npu is installed but does not load ({describe(error, 400)}); source CANN's set_env.sh "
+            "and check that torch, torch_npu and CANN match, or replay on the CPU with --device cpu"
+        ) from None
+
+
+class Npu(Accelerator):
+    name = "npu"
+    padding_bytes = 32
+
+    def __init__(self, card: int) -> None:
+        self._torch_npu = _import_torch_npu()
+        super().__init__(card)
+        self._chip = str(self.api.get_device_name(card))
+
+    def details(self) -> dict[str, str]:
+        version = str(self._torch_npu.__version__)
+        details = {"chip": self._chip, "torch_npu": version, "cann": self._version("CANN")}
+        details["driver"] = self._version("DRIVER")
+        if not hasattr(self._torch_npu, "_C"):
+            details["stand_in"] = "this torch_npu is a stand-in: the CPU computed every result"
+        elif hasattr(self._torch_npu.npu.utils, "is_support_inf_nan"):
+            details["inf_nan_mode"] = "on" if self._torch_npu.npu.utils.is_support_inf_nan() else "off"
+        return details
+
+    def _version(self, part: str) -> str:
+        try:
+            version = self._torch_npu.utils.get_cann_version(part)
+        except (AttributeError, RuntimeError):  # older releases cannot tell
+            version = ""
+        driver = Path("/usr/local/Ascend/driver/version.info")
+        if not version and part == "DRIVER" and os.access(driver, os.R_OK):
+            version = "".join(re.findall(r"^Version=(.*)", driver.read_text(), re.MULTILINE)[:1])
+        return version or "unknown"
+
+    def cannot_run(self, options: NpuOptions) -> str:
+        if not options.soc or chip_matches(self._chip, options.soc):
+            return ""
+        return f"the case is for {', '.join(options.soc)}, and this chip is {self._chip}; --any-soc runs it anyway"
+
+    def switches(self) -> dict[str, Switch]:
+        api, switches = self.api, {}
+        if hasattr(api, "is_jit_compile_false"):
+            switches["jit_compile"] = (lambda: not api.is_jit_compile_false(), lambda on: api.set_compile_mode(on))
+        for unit in ("matmul", "conv"):
+            if hasattr(api, unit):
+                switches[f"{unit}_hf32"] = attribute_switch(getattr(api, unit), "allow_hf32")
+        if hasattr(api, "config"):
+            _, write = attribute_switch(api.config, "allow_internal_format")
+            switches["internal_formats"] = (self._allows_internal_formats, write)
+        return switches
+
+    def _allows_internal_formats(self) -> bool:
+        if not hasattr(self._torch_npu, "_C"):
+            return bool(getattr(self.api.config, "allow_internal_format", False))
+        option = self._torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT")  # the public switch is write-only
+        return option == b"enable" if option else chip_matches(self._chip, ("Ascend910A", "Ascend910P", "Ascend310P"))
+
+    def wanted_switches(self, options: NpuOptions, profiles: frozenset[str]) -> dict[str, bool]:
+        wanted = {} if options.jit_compile is None else {"jit_compile": options.jit_compile}
+        # Under the hf32 profile a case that is silent gets torch_npu's defaults: on for convolutions only.
+        if options.hf32 is not None or "hf32" not in profiles:
+            wanted["matmul_hf32"] = wanted["conv_hf32"] = bool(options.hf32)
+        if options.format and options.format not in BASE_FORMATS:
+            wanted["internal_formats"] = True
+        return wanted
+
+    def confirm_switches(self, options: NpuOptions, in_force: dict[str, str]) -> None:
+        for name, wanted in (("jit_compile", options.jit_compile), ("matmul_hf32", options.hf32)):
+            if wanted is not None and (in_force.get(name) == "on") != wanted:
+                raise GoldensError(
+                    f"{self._chip} did not take {name} = {str(wanted).lower()}, so the case did not run as written; "
+                    "skip it on this chip in policy.toml"
+                )
+
+    def upload(self, host: torch.Tensor, options: NpuOptions) -> torch.Tensor:
+        tensor = host.to(self.handle)
+        if options.format and _takes_format(tensor):
+            return self._torch_npu.npu_format_cast(tensor, FORMATS[options.format])
+        return tensor
+
+    def confirm_placement(self, tensor: torch.Tensor, position: str, options: NpuOptions) -> None:
+        if options.format and _takes_format(tensor):
+            found = format_name(int(self._torch_npu.get_npu_format(tensor)))
+            if found != options.format:
+                raise GoldensError(
+                    f"the cast of {position} to format {options.format} did not hold: {self._chip} keeps it as "
+                    f"{found}; change the case's format, or skip it on this chip in policy.toml"
+                )
+
+    def load_compiler(self, backend: str) -> None:
+        if backend == "inductor":
+            importlib.import_module("torch_npu._inductor")
+        elif backend == "npu":
+            compiler = torch._dynamo.backends.registry.lookup_backend(backend)
+            if "eager" in getattr(compiler, "__name__", "") or importlib.util.find_spec("torchair") is None:
+                raise ModuleNotFoundError("this torch_npu was built without torchair, and would run graphs eagerly")
+
+    def compiler_remedy(self, backend: str) -> str:
+        return _BACKEND_PACKAGES.get(backend, "")
+
+    def cpu_fallback(self, text: str) -> str:
+        match = _FALLBACK.search(text)
+        return match[0].strip() if match else ""
+
+    def is_fault(self, error: BaseException) -> bool:
+        return super().is_fault(error) or bool(_FAULT.search(str(error)))
+
+    def is_usable_after(self, error: BaseException) -> bool:
+        return False
+
+
+def _takes_format(tensor: torch.Tensor) -> bool:
+    """A scalar has no layout to choose."""
+    return tensor.ndim > 0

@@ -1,0 +1,1 @@
+"""What each rule needs to know, computed once at recording."""

@@ -1,0 +1,86 @@
+"""What kind of thing each ATen op does. An op that is not listed is taken to round."""
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+CASTS = _names("_to_copy copy")
+
+COMPARISONS = _names("eq ne lt le gt ge equal isin bucketize searchsorted heaviside signbit sign sgn")
+ROUNDINGS = _names("floor ceil round trunc frac")
+# They pick elements and may return where they found them.
+SELECTIONS = _names(
+    """sort argsort topk kthvalue median nanmedian mode max min argmax argmin cummax cummin max_pool2d_with_indices
+    max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d"""
+)
+MASKED_BY_THRESHOLD = _names(
+    "threshold threshold_backward hardshrink hardshrink_backward hardtanh_backward softshrink_backward"
+)
+# Of two equal zeros they may return either.
+EITHER_ZERO = (
+    MASKED_BY_THRESHOLD
+    | (SELECTIONS - _names("sort cummax cummin"))
+    | _names(
+        """amax amin aminmax maximum minimum fmax fmin clamp clamp_min clamp_max relu hardtanh sign sgn frac _unique
+    _unique2 unique_dim unique_consecutive unique_dim_consecutive"""
+    )
+)
+
+EXACT = (
+    UNINITIALISED
+    | CASTS
+    | COMPARISONS
+    | ROUNDINGS
+    | SELECTIONS
+    | EITHER_ZERO
+    | _names(
+        """clone cat stack fill zero zeros ones full eye scalar_tensor zeros_like ones_like full_like new_zeros new_ones
+    new_full _efficientzerotensor lift_fresh _local_scalar_dense index _unsafe_index _unsafe_masked_index
+    index_select gather take masked_select masked_fill masked_scatter index_fill index_copy index_put
+    _index_put_impl _unsafe_index_put put scatter slice_scatter select_scatter diagonal_scatter as_strided_scatter
+    where flip roll rot90 repeat repeat_interleave tril triu diag_embed block_diag _chunk_cat constant_pad_nd
+    reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d im2col
+    pixel_shuffle pixel_unshuffle channel_shuffle native_channel_shuffle embedding max_unpool2d max_unpool3d
+    upsample_nearest1d upsample_nearest2d upsample_nearest3d _upsample_nearest_exact1d _upsample_nearest_exact2d
+    _upsample_nearest_exact3d neg abs conj_physical _conj_physical complex copysign nextafter nan_to_num frexp
+    logical_and logical_or logical_xor logical_not isnan isinf isposinf isneginf any all nonzero nonzero_static
+    count_nonzero select_backward slice_backward diagonal_backward lu_unpack _linalg_check_errors
+    view transpose t permute expand squeeze unsqueeze narrow slice select diagonal unfold alias as_strided detach
+    unbind split split_with_sizes view_as_real view_as_complex"""
+    )
+)
+EXACT_UNLESS_COMPLEX = _names("abs sgn")
+
+# They divide and then round to a whole number, so their own rounding can flip them.
+QUOTIENTS = _names("floor_divide remainder fmod div")
+SELF_ROUNDING = QUOTIENTS | _names("round histc histogram grid_sampler_2d grid_sampler_3d")
+DISCONTINUOUS = (
+    COMPARISONS
+    | ROUNDINGS
+    | SELECTIONS
+    | MASKED_BY_THRESHOLD
+    | SELF_ROUNDING
+    | _names("leaky_relu_backward elu_backward hardsigmoid_backward hardswish_backward _prelu_kernel_backward")
+)
+
+# Their meaning depends on the dtype, through a default limit or tolerance.
+DTYPE_BOUND = _names("nan_to_num nextafter frexp")
+DEFAULT_TOLERANCE = _names("linalg_pinv")
+
+SUMS = _names("sum nansum mean cumsum trace")
+PRODUCTS = _names("mm bmm mv dot vdot addmm baddbmm addmv")
+USES_MATRIX_UNIT = PRODUCTS | _names(
+    """addbmm convolution convolution_backward _convolution conv_tbc _trilinear _addmm_activation mkldnn_rnn_layer
+    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"""
+)
+VARIANCES = _names("var std var_mean std_mean")
+NORMALISATIONS = _names("native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit")
+
+# Any right kernel gives these exactly wherever the exact result is representable.
+CORRECTLY_ROUNDED = _names("add sub rsub mul sum cumsum mm bmm addmm dot mv")
+# No right kernel has an error here that is out of proportion to its element's own conditioning.
+RELATIVELY_ACCURATE = (
+    CORRECTLY_ROUNDED | SUMS | PRODUCTS | VARIANCES | _names("div reciprocal sqrt rsqrt exp exp2 _softmax prod cumprod")
+)

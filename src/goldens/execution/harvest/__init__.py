@@ -1,0 +1,1 @@
+"""Finding cases in a running program, and in PyTorch's own samples."""

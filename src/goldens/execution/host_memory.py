@@ -1,0 +1,26 @@
+"""Control of glibc's allocator, so that fresh host memory never holds an earlier, right answer."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from goldens.compare.explain import POISON_BYTE
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_PERTURB = -1, -4, -6
+_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda option, value: 0)
+
+
+def keep_freed_memory() -> None:
+    """Reuse large blocks rather than map them anew: page faults cost more than most kernels."""
+    _mallopt(_M_MMAP_MAX, 0)
+    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
+
+@contextmanager
+def poisoned(byte: int = POISON_BYTE) -> Iterator[None]:
+    """Fill every block that is allocated meanwhile with `byte`."""
+    _mallopt(_M_PERTURB, byte ^ 0xFF)
+    try:
+        yield
+    finally:
+        _mallopt(_M_PERTURB, 0)

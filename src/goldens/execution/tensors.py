@@ -1,0 +1,56 @@
+"""Moving bits between NumPy and torch, unchanged."""
+
+from functools import cache
+
+import numpy as np
+import torch
+
+from goldens.arrays import dtypes
+from goldens.arrays.content import Array
+from goldens.errors import Unrecordable
+
+_BIT_PATTERNS = {1: torch.uint8, 2: torch.int16}
+
+
+@cache
+def dtype_name(dtype: torch.dtype) -> str:
+    name = dtypes.find(str(dtype))
+    if name is None:
+        raise Unrecordable("unsupported dtype", f"goldens cannot hold a tensor of {dtype}; cast it in a function")
+    return name
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def require_plain(tensor: torch.Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
+        raise Unrecordable("not a dense tensor", "a tensor is sparse, nested or meta; make it dense in a function")
+    dtype_name(tensor.dtype)
+
+
+def from_array(array: Array) -> torch.Tensor:
+    """Shares the array's memory."""
+    name = dtypes.name_of(array.dtype)
+    if dtypes.is_foreign(name):
+        return torch.from_numpy(array.view(np.uint8 if array.itemsize == 1 else np.int16)).view(getattr(torch, name))
+    return torch.from_numpy(array)
+
+
+def to_array(tensor: torch.Tensor) -> Array:
+    """Downloads the tensor, or shares its memory if it is on the host. Nothing is converted on the device."""
+    require_plain(tensor)
+    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    if host._is_zerotensor():
+        host = torch.zeros(host.shape, dtype=host.dtype)
+    name = dtype_name(host.dtype)
+    if dtypes.is_foreign(name):
+        return host.view(_BIT_PATTERNS[host.element_size()]).numpy().view(dtypes.to_numpy(name))
+    return host.numpy()
+
+
+def whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Every element of a host tensor's storage, flat."""
+    storage = tensor.untyped_storage()
+    return torch.empty(0, dtype=tensor.dtype).set_(storage, 0, (storage.nbytes() // tensor.element_size(),), (1,))
