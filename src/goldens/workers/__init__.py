@@ -1,0 +1,1 @@
+"""Worker processes: start-up, deadlines, restarts and blame."""

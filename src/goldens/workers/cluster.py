@@ -1,0 +1,189 @@
+"""The same slots as actors on a Ray cluster. This is the only module that imports Ray."""
+
+import logging
+import os
+import site
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from goldens.errors import GoldensError, describe
+from goldens.model.results import Incident
+from goldens.model.tasks import EvaluateTask, Ready, Refused, ReplayTask, Setup, Task
+from goldens.version import __version__
+from goldens.workers.pool import Pool
+from goldens.workers.slot import Batch, Done, LocalSlot, Lost, Slot
+
+_RESOURCES = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
+_REQUESTS: dict[str, dict[str, Any]] = {"CPU": {}, "GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
+_PATIENCE_SECONDS = 60  # for a cluster that has lost its last node of the kind
+_encode = msgspec.msgpack.encode
+
+
+def loopback_only(home: Path) -> dict[str, str]:
+    """Variables under which a cluster contacts nothing outside this machine. `home` is a scratch folder."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without it, Ray probes clouds' metadata addresses
+    return {
+        "HOME": str(home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:1",  # it reports once even when disabled
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # otherwise it finds its own address through a public server
+    }
+
+
+@contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+class RayPool(Pool):
+    def __init__(self, setup: Setup, timeout: float, address: str) -> None:
+        super().__init__(setup, timeout)
+        self._address = address or os.environ.get("RAY_ADDRESS") or "local"
+        self._ray: Any = None
+
+    def _connect(self) -> Any:
+        if self._ray is None:
+            home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="goldens-ray-")))
+            on_this_machine = self._address.startswith(("local", "127."))
+            with _variables(loopback_only(home) if on_this_machine else {"RAY_USAGE_STATS_ENABLED": "0"}):
+                try:
+                    import ray
+                except ImportError:
+                    raise GoldensError("--ray needs Ray; install goldens with its extra, `[ray]`") from None
+                if not ray.is_initialized():
+                    self._start(ray)
+            if not ray.cluster_resources().get(resource := _RESOURCES[self.setup.device]):
+                raise GoldensError(f"the Ray cluster has no {resource} resource; add such a node, or change --device")
+            self._ray = ray
+        return self._ray
+
+    def _start(self, ray: Any) -> None:
+        options = {"include_dashboard": False, "object_store_memory": 1 << 29} if self._address == "local" else {}
+        try:
+            ray.init(self._address, log_to_driver=False, logging_level=logging.ERROR, **options)
+        except Exception as error:
+            raise GoldensError(
+                f"cannot reach Ray at '{self._address}' ({describe(error, 300)}); check the address"
+            ) from None
+        self.callback(ray.shutdown)
+
+    def new_slot(self, number: int) -> Slot:
+        return _RaySlot(self._connect(), self.setup, self.timeout)
+
+    def default_jobs(self, case_bytes: int) -> int:
+        return max(1, int(self._connect().cluster_resources().get(_RESOURCES[self.setup.device], 1)))
+
+    def warm_up(self, jobs: int | None) -> None:
+        self._add_slot()  # more might never be placed on a busy cluster
+
+
+class _Actor:
+    """Runs on a node. Its worker is a child process, so a case that kills it does not look like a lost node."""
+
+    def __init__(self, setup: bytes, timeout: float, version: str) -> None:
+        import ray
+
+        self._node, self._version = ray.get_runtime_context().get_node_id()[:8], version
+        self._scratch = tempfile.TemporaryDirectory(prefix="goldens-", ignore_cleanup_errors=True)
+        self._slot = LocalSlot(msgspec.msgpack.decode(setup, type=Setup), timeout, self._scratch.name)
+
+    def start(self) -> bytes:
+        if self._version != __version__:
+            return _encode(
+                Refused(f"node {self._node} has goldens {__version__}; install {self._version} on every node")
+            )
+        try:
+            return _encode(self._named(self._slot.start()))
+        except GoldensError as error:
+            return _encode(Refused(f"on node {self._node}: {error}"))
+
+    def run(self, batch: bytes) -> bytes:
+        events = self._slot.run(msgspec.msgpack.decode(batch, type=Batch))
+        return _encode([replace(it, worker=self._named(it.worker)) if isinstance(it, Done) else it for it in events])
+
+    def finish(self) -> bytes:
+        with self._scratch:
+            return _encode(self._slot.finish())
+
+    def _named(self, ready: Ready) -> Ready:
+        return replace(ready, node=f"{ready.node}/{self._node}")
+
+
+class _RaySlot:
+    def __init__(self, ray: Any, setup: Setup, timeout: float) -> None:
+        self._ray, self._setup, self._timeout = ray, setup, timeout
+        self._resource = _RESOURCES[setup.device]
+        self._actor: Any = None
+        self._aborted = False
+
+    def start(self) -> Ready:
+        wants = _REQUESTS[self._resource]
+        actor_class = self._ray.remote(num_cpus=1, scheduling_strategy="SPREAD", **wants)(_Actor)
+        for _ in range(4):
+            self._actor = actor_class.remote(_encode(self._setup), self._timeout, __version__)
+            try:
+                answer = self._get(self._actor.start.remote(), Ready | Refused)
+            except Lost as lost:
+                cause = lost
+                continue
+            if isinstance(answer, Refused):
+                raise GoldensError(answer.message)
+            return answer
+        raise GoldensError(f"no Ray node could start a worker ({cause}); install goldens and torch on every node")
+
+    def run(self, batch: Batch) -> Iterator[Done | Incident]:
+        detached = Batch([_detached(task) for task in batch.tasks], batch.is_unit)
+        yield from self._get(self._actor.run.remote(_encode(detached)), list[Done | Incident])
+
+    def finish(self) -> Incident | None:
+        if self._actor is None:
+            return None
+        actor = self._actor
+        try:
+            return None if self._aborted else self._get(actor.finish.remote(), Incident | None)
+        except (Lost, GoldensError):
+            return None
+        finally:
+            self._ray.kill(actor)
+
+    def abort(self) -> None:
+        self._aborted = True
+
+    def _get(self, reference: Any, kind: Any) -> Any:
+        last_seen = time.monotonic()
+        try:
+            while not self._ray.wait([reference], timeout=1)[0]:
+                if self._aborted:
+                    raise GoldensError("the run was stopped")
+                if self._ray.cluster_resources().get(self._resource):
+                    last_seen = time.monotonic()
+                elif time.monotonic() - last_seen > _PATIENCE_SECONDS:
+                    raise GoldensError(f"the Ray cluster has no {self._resource} left; add a node, and run this again")
+            return msgspec.msgpack.decode(self._ray.get(reference), type=kind)
+        except self._ray.exceptions.RayTaskError as error:
+            raise GoldensError(f"a Ray node failed: {describe(error.cause)}") from None
+        except self._ray.exceptions.RayError as error:
+            self._actor = None
+            raise Lost(describe(error, 300)) from None
+
+
+def _detached(task: Task) -> Task:
+    """Nodes share no filesystem with the parent, so files travel in the task."""
+    if isinstance(task, EvaluateTask):
+        return task
+    task = replace(task, inputs={digest: blob.detached() for digest, blob in task.inputs.items()})
+    return replace(task, golden=task.golden.detached()) if isinstance(task, ReplayTask) else task

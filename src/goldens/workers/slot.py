@@ -1,0 +1,123 @@
+"""A place for one worker at a time: replacing it, and blaming the right case when it dies."""
+
+from collections import deque
+from collections.abc import Iterator
+from typing import Protocol
+
+import msgspec
+
+from goldens.errors import GoldensError
+from goldens.model.results import Incident
+from goldens.model.tasks import Answer, Died, EvaluateTask, Ready, Replayed, ReplayTask, Setup, Task
+from goldens.workers.process import Worker
+
+_SUSPECTS_NAMED = 20
+
+
+class Batch(msgspec.Struct):
+    """Tasks that go to one worker, in order. Those of a unit share a compiled function."""
+
+    tasks: list[Task]
+    is_unit: bool = False
+
+
+class Done(msgspec.Struct, tag=True):
+    index: int  # in the batch
+    answer: Answer
+    worker: Ready
+
+
+class Lost(Exception):
+    """The slot's machine went away before it answered."""
+
+
+class Slot(Protocol):
+    def start(self) -> Ready: ...
+
+    def run(self, batch: Batch) -> Iterator[Done | Incident]: ...
+
+    def finish(self) -> Incident | None: ...
+
+    def abort(self) -> None:
+        """Stop at once. Called from another thread."""
+
+
+class LocalSlot:
+    def __init__(self, setup: Setup, timeout: float, scratch: str) -> None:
+        self._setup, self._timeout, self._scratch = setup, timeout, scratch
+        self._worker: Worker | None = None
+        self._aborted = False
+        self._history: deque[str] = deque(maxlen=_SUSPECTS_NAMED)
+        self._served = 0
+
+    def start(self) -> Ready:
+        if self._worker is None:
+            self._worker = worker = Worker(self._setup, self._scratch)
+            if self._aborted:
+                self._drop()
+                raise GoldensError("the run was stopped")
+            try:
+                self._ready = worker.await_ready()
+            except GoldensError:
+                self._worker = None
+                raise
+        return self._ready
+
+    def run(self, batch: Batch) -> Iterator[Done | Incident]:
+        held: list[Done] = []
+        doubts: dict[int, Incident] = {}
+        index = 0
+        while index < len(batch.tasks):
+            ready, inherited = self.start(), self._served > 0
+            assert self._worker
+            self._worker.send(batch.tasks[index:])
+            while self._worker and index < len(batch.tasks):
+                task, answer = batch.tasks[index], self._worker.receive(self._timeout)
+                assert not isinstance(answer, Ready)
+                if isinstance(answer, Died) and answer.status == "crash" and self._served:
+                    doubts[index] = self._incident(_label(task), answer)
+                    self._drop()
+                    if batch.is_unit and inherited:
+                        index, held = 0, []
+                    break
+                self._history.appendleft(_label(task))
+                self._served += 1
+                if isinstance(answer, Died) or (isinstance(answer, Replayed) and answer.retire):
+                    self._drop()
+                held.append(Done(index, answer, ready))
+                if index in doubts and not (isinstance(answer, Died) and answer.status == "crash"):
+                    yield doubts.pop(index)
+                index += 1
+                if not batch.is_unit:
+                    yield held.pop()
+        yield from held
+
+    def finish(self) -> Incident | None:
+        died = self._worker.finish() if self._worker else None
+        self._worker = None
+        return self._incident("", died) if died and self._served and not self._aborted else None
+
+    def abort(self) -> None:
+        self._aborted = True
+        if worker := self._worker:
+            worker.kill()
+
+    def _drop(self) -> None:
+        if self._worker:
+            self._worker.stop()
+        self._worker, self._served = None, 0
+        self._history.clear()
+
+    def _incident(self, died_in: str, died: Died) -> Incident:
+        when = f"in {died_in}, which a fresh worker survives" if died_in else "after its last case"
+        message = (
+            f"{died.message} {when}, so one of its {self._served} earlier cases may have corrupted memory; "
+            f"replay those one by one, starting with {self._history[0]}"
+        )
+        return Incident("crash", died_in, list(self._history), self._served, message)
+
+
+def _label(task: Task) -> str:
+    if isinstance(task, EvaluateTask):
+        return task.suite
+    return f"{task.case.name} ({task.mode})" if isinstance(task, ReplayTask) else task.case.name
