@@ -1,0 +1,1 @@
+"""Runs and diffs rendered for people and CI systems."""

@@ -1,0 +1,122 @@
+"""Report files. A new format is a function from a table to text, and a line in FORMATS."""
+
+import csv
+import io
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from xml.sax.saxutils import escape, quoteattr
+
+import msgspec
+
+from goldens.model.results import HISTOGRAM_EDGES
+from goldens.report.table import Row, Table, printable
+from goldens.store.writer import replacing
+
+_MOST_MARKDOWN_ROWS = 500
+_PAGE = Path(__file__).with_name("page")
+
+
+def junit(table: Table) -> Iterator[str]:
+    """What is wrong with the run as a whole is a test case too, so that no viewer shows such a run as green."""
+    whole = [
+        Row(f"run/problem {number}", "error", "unchecked", message=text)
+        for number, text in enumerate(table.problems, 1)
+    ]
+    kinds = Counter(map(_junit_element, table.rows())) + Counter(error=len(whole))
+    totals = (
+        f'tests="{kinds.total()}" failures="{kinds["failure"]}" errors="{kinds["error"]}" skipped="{kinds["skipped"]}"'
+    )
+    yield f'<?xml version="1.0" encoding="UTF-8"?>\n<testsuites {totals}>\n<testsuite name="{table.title}" {totals}>\n'
+    properties = (f"<property name={_quoted(key)} value={_quoted(value)}/>" for key, value in table.facts.items())
+    yield f"<properties>{''.join(properties)}</properties>\n"
+    for row in (row for rows in (table.rows(), whole) for row in rows):
+        name = row.case + f" ({row.mode})" * bool(row.mode)
+        yield f'<testcase classname={_quoted(row.case.partition("/")[0])} name={_quoted(name)} time="{row.seconds}">'
+        if element := _junit_element(row):
+            first, text = row.message.partition("\n")[0], "\n".join([row.message, *row.notes, row.log]).strip()
+            yield f'<{element} type="{row.label}" message={_quoted(first or row.label)}>'
+            yield f"{escape(printable(text))}</{element}>"
+        yield "</testcase>\n"
+    yield "</testsuite>\n</testsuites>\n"
+
+
+def _junit_element(row: Row) -> str:
+    if row.is_problem:
+        return "error" if row.level == "unchecked" or row.label in ("error", "crash", "timeout") else "failure"
+    return "skipped" if row.label in ("skip", "xfail") else ""
+
+
+def _quoted(text: str) -> str:
+    return quoteattr(printable(text))
+
+
+def markdown(table: Table) -> Iterator[str]:
+    yield f"# {table.title}\n\n**{table.verdict}**\n\n"
+    yield from (f"- {_plain(text)}\n" for text in table.problems + table.findings)
+    yield "\n| | |\n|---|---|\n"
+    yield from (f"| {_plain(key)} | {_plain(value)} |\n" for key, value in table.facts.items())
+    listed = 0
+    for problems in (True, False):
+        for row in table.rows():
+            if row.is_problem == problems and row.label not in ("pass", "identical", "unchanged"):
+                listed += 1
+                if listed == 1:
+                    yield f"\n| {table.heading} | case | mode | details |\n|---|---|---|---|\n"
+                if listed <= _MOST_MARKDOWN_ROWS:
+                    details = "<br>".join(map(_plain, [*row.message.splitlines(), *row.notes]))
+                    yield f"| {row.label} | {_plain(row.case)} | {row.mode} | {details} |\n"
+    if listed > _MOST_MARKDOWN_ROWS:
+        yield f"\nAnd {listed - _MOST_MARKDOWN_ROWS:,} more, which the HTML and CSV reports list.\n"
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]|~$!@#]|(?<=\w):(?=//)", r"\\\g<0>", escape(printable(text))).replace("\n", " ")
+
+
+def comma_separated(table: Table) -> Iterator[str]:
+    def line(*cells: object) -> str:
+        buffer = io.StringIO()
+        # A spreadsheet would run a cell that starts like a formula.
+        safe = (
+            "'" * it.lstrip(" ").startswith(tuple("=+-@\t")) + printable(it) if isinstance(it, str) else it
+            for it in cells
+        )
+        csv.writer(buffer).writerow(safe)
+        return buffer.getvalue()
+
+    yield line("case", "mode", "op", "dtype", table.heading, "score", "seconds", "message", "notes")
+    for row in table.rows():
+        yield line(
+            row.case, row.mode, row.op, row.dtype, row.label, row.score, row.seconds, row.message, "\n".join(row.notes)
+        )
+    yield from (line("", "", "", "", "error", None, None, problem, "") for problem in table.problems)
+
+
+def html(table: Table) -> Iterator[str]:
+    def data(value: object) -> str:
+        return msgspec.json.encode(value).decode().replace("<", "\\u003c")
+
+    page = (_PAGE / "page.html").read_text(encoding="utf-8")
+    page = page.replace("/*STYLE*/", (_PAGE / "page.css").read_text(encoding="utf-8"))
+    before, after = page.replace("/*SCRIPT*/", (_PAGE / "page.js").read_text(encoding="utf-8")).split("/*DATA*/")
+    summary = {key: value for key, value in vars(table).items() if key != "rows"}
+    yield f'{before}{{"summary":{data(summary)},"edges":{data(HISTOGRAM_EDGES)},"rows":['
+    yield from (",\n" * bool(index) + data(row) for index, row in enumerate(table.rows()))
+    yield f"]}}{after}"
+
+
+FORMATS: dict[str, Callable[[Table], Iterator[str]]] = {
+    "junit": junit,
+    "html": html,
+    "markdown": markdown,
+    "csv": comma_separated,
+}
+
+
+def write_reports(table: Table, paths: Mapping[str, str | None]) -> None:
+    for name, path in paths.items():
+        if path:
+            with replacing(Path(path)) as file:
+                file.writelines(part.encode() for part in FORMATS[name](table))

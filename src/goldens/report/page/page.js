@@ -1,0 +1,156 @@
+"use strict";
+const { summary, edges, rows } = JSON.parse(document.getElementById("data").textContent);
+const PAGE_ROWS = 100;
+const LEVELS = ["unchecked", "bad", "neutral", "good"];
+const labels = Object.keys(summary.counts);
+const filter = { text: "", mode: "", label: "", cell: null };
+let matching = [];
+let first = 0;
+
+const byId = (id) => document.getElementById(id);
+const unique = (key) => [...new Set(rows.map((row) => row[key] || ""))].sort();
+const isProblem = (row) => LEVELS.indexOf(row.level) < 2;
+
+// Users' text only ever becomes text nodes.
+function add(parent, tag, text = "", className = "") {
+  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
+}
+
+function showSummary() {
+  document.title = `${summary.title}: ${summary.verdict}`;
+  byId("title").textContent = summary.title;
+  byId("heading").textContent = summary.heading;
+  Object.assign(byId("verdict"), { textContent: summary.verdict, className: ["good", "bad", "unchecked"][summary.exit_code] });
+  const headline = ["device", "chip", "torch", "torch_npu", "cann", "stand_in", "old", "new", "versions"];
+  byId("headline").textContent = headline.filter((key) => key in summary.facts).map((key) => `${key} ${summary.facts[key]}`).join("  ·  ");
+  for (const text of [...summary.problems, ...summary.findings]) add(byId("findings"), "li", text);
+  for (const [key, value] of Object.entries(summary.facts)) {
+    add(byId("facts"), "dt", key);
+    add(byId("facts"), "dd", value);
+  }
+}
+
+function showGrid() {
+  const dtypes = unique("dtype");
+  const byOp = new Map(); // rows come worst first, so ops do too
+  for (const row of rows.filter((row) => row.op)) {
+    if (!byOp.has(row.op)) byOp.set(row.op, new Map());
+    const cells = byOp.get(row.op);
+    const cell = cells.get(row.dtype || "") || { level: row.level, total: 0, problems: 0 };
+    if (cell.level === "neutral" && row.level === "good") cell.level = "good";
+    cell.total += 1;
+    cell.problems += isProblem(row);
+    cells.set(row.dtype || "", cell);
+  }
+  byId("overview").hidden = !byOp.size;
+  const head = add(byId("grid"), "tr");
+  for (const text of ["", ...dtypes.map((dtype) => dtype || "no dtype")]) add(head, "th", text);
+  for (const [op, cells] of byOp) {
+    const line = add(byId("grid"), "tr");
+    add(line, "th", op);
+    for (const dtype of dtypes) {
+      const holder = add(line, "td");
+      const cell = cells.get(dtype);
+      if (!cell) continue;
+      const button = add(holder, "button", cell.problems ? `${cell.problems} of ${cell.total}` : cell.total, cell.level);
+      button.onclick = () => narrow({ cell: { op, dtype } });
+    }
+  }
+}
+
+function showControls() {
+  const modes = unique("mode").filter(Boolean);
+  byId("mode").hidden = modes.length < 2;
+  for (const mode of ["", ...modes]) add(byId("mode"), "option", mode || "all modes").value = mode;
+  for (const label of labels) {
+    const button = add(byId("labels"), "button", `${summary.counts[label]} ${label}`, rows.find((row) => row.label === label).level);
+    button.value = label;
+    button.onclick = () => narrow({ label: filter.label === label ? "" : label });
+  }
+  byId("search").oninput = (event) => narrow({ text: event.target.value.toLowerCase() });
+  byId("mode").onchange = (event) => narrow({ mode: event.target.value });
+  byId("cell").onclick = () => narrow({ cell: null });
+  byId("previous").onclick = () => showPage(first - PAGE_ROWS);
+  byId("next").onclick = () => showPage(first + PAGE_ROWS);
+}
+
+function narrow(change) {
+  const { text, mode, label, cell } = Object.assign(filter, change);
+  matching = rows.filter((row) =>
+    (!mode || row.mode === mode) && (!label || row.label === label) &&
+    (!cell || (row.op === cell.op && (row.dtype || "") === cell.dtype)) &&
+    (!text || `${row.case} ${row.op || ""} ${row.message || ""}`.toLowerCase().includes(text)));
+  for (const button of byId("labels").children) button.setAttribute("aria-pressed", button.value === label);
+  Object.assign(byId("cell"), { hidden: !cell, textContent: cell ? `${cell.op} ${cell.dtype} ×` : "" });
+  showPage(0);
+}
+
+function showPage(start) {
+  first = start;
+  const body = byId("rows").tBodies[0];
+  body.replaceChildren();
+  const page = matching.slice(first, first + PAGE_ROWS);
+  page.forEach((row, index) => showRow(body, row, index === 0 && isProblem(row)));
+  byId("shown").textContent = page.length ? `${first + 1} to ${first + page.length} of ${matching.length}` : "nothing matches";
+  byId("previous").disabled = first === 0;
+  byId("next").disabled = first + PAGE_ROWS >= matching.length;
+}
+
+function showRow(body, row, open) {
+  const line = add(body, "tr", "", `row ${row.level}`);
+  add(add(line, "td"), "span", row.label, "label");
+  const used = row.score === undefined ? "" : row.score < 10 ? `${Math.round(100 * row.score)}%` : `${Number(row.score.toPrecision(3))}×`;
+  for (const text of [row.case, row.mode, used, row.message || (row.notes || [])[0]]) add(line, "td", text || "").title = text || "";
+  let detail = null;
+  line.tabIndex = 0;
+  line.onclick = () => {
+    if (detail) detail.remove();
+    detail = detail ? null : line.insertAdjacentElement("afterend", detailOf(row));
+  };
+  line.onkeydown = (event) => event.key === "Enter" && line.onclick();
+  if (open) line.onclick();
+}
+
+function detailOf(row) {
+  const line = Object.assign(document.createElement("tr"), { className: "detail" });
+  const cell = Object.assign(add(line, "td"), { colSpan: 5 });
+  add(cell, "pre", [`${row.case}  ${row.op || ""}`, row.message].filter(Boolean).join("\n"));
+  for (const note of row.notes || []) add(cell, "p", note, "note");
+  for (const failure of row.failures || []) {
+    const charts = add(cell, "div", "", "charts");
+    if (failure.error_map) drawMap(add(charts, "div"), failure);
+    if (failure.histogram) drawHistogram(add(charts, "div"), failure.histogram);
+  }
+  if (row.log) add(cell, "pre", row.log);
+  return line;
+}
+
+function drawMap(parent, { tensor, error_map }) {
+  add(parent, "h3", `Where ${tensor} is wrong: the last axis across, the others down`);
+  const canvas = Object.assign(add(parent, "canvas", "", "map"), { width: error_map[0].length, height: error_map.length });
+  const pen = canvas.getContext("2d");
+  error_map.forEach((digits, y) => [...digits].forEach((digit, x) => {
+    pen.fillStyle = `rgba(208, 40, 48, ${digit === "0" ? 0 : 0.4 + digit / 15})`;
+    pen.fillRect(x, y, 1, 1);
+  }));
+}
+
+function drawHistogram(parent, counts) {
+  add(parent, "h3", "Elements by budget used (heights are logarithmic)");
+  const chart = add(parent, "div", "", "histogram");
+  const tallest = Math.log1p(Math.max(...counts));
+  const name = (edge) => (edge <= 1 ? `${100 * edge}%` : `${edge}×`);
+  counts.forEach((count, index) => {
+    const column = add(chart, "div", count || "", edges[index] <= 1 ? "good" : "bad");
+    add(column, "div", "", "bar").style.height = `${(62 * Math.log1p(count)) / tallest}px`;
+    add(column, "div", index < edges.length ? `≤ ${name(edges[index])}` : "more");
+  });
+}
+
+const rank = (row) => (isProblem(row) ? 0 : 100) + labels.indexOf(row.label);
+const order = (left, right) => (left < right ? -1 : left > right ? 1 : 0);
+rows.sort((left, right) => rank(left) - rank(right) || order(left.case, right.case) || order(right.mode, left.mode));
+showSummary();
+showGrid();
+showControls();
+narrow({});

@@ -1,0 +1,81 @@
+"""What changed between two runs."""
+
+import math
+from typing import NamedTuple
+
+from goldens.errors import GoldensError
+from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
+from goldens.model.results import FINE, Result
+from goldens.runs.reading import Run
+
+
+class _Brief(NamedTuple):
+    """As much of an old result as the comparison needs."""
+
+    status: str
+    op: str
+    reference: str
+    outputs: str
+    score: float | None
+
+
+def _brief(result: Result) -> _Brief:
+    outputs = "".join(result.outputs[name].digest[:16] for name in sorted(result.outputs))
+    score = result.score if math.isfinite(result.score) else None
+    return _Brief(result.status, result.op, result.hash[:16] + result.golden[:16], outputs, score)
+
+
+def diff_runs(old: Run, new: Run) -> Diff:
+    if gaps := old.require_all_shards().gaps + new.require_all_shards().gaps:
+        raise GoldensError("\n".join(gaps))
+    diff = Diff(", ".join(map(str, old.paths)), ", ".join(map(str, new.paths)), RUN_CHANGES)
+    settings = [{**run.header.environment, "backend": run.header.backend or "none"} for run in (old, new)]
+    diff.versions = list(filter(None, [describe_versions(*settings)]))
+    diff.incidents = [] if old.incidents else [incident.message for incident in new.incidents]
+    earlier = {(result.case, result.mode): _brief(result) for result in old.results()}
+    for result in new.results():
+        diff.changes.append(_compare(earlier.pop((result.case, result.mode), None), result))
+    for (case, mode), brief in earlier.items():
+        diff.changes.append(Change(case, "removed", mode, brief.op, fails=True, before=brief.status))
+    diff.changes.sort(key=lambda change: (change.case, change.mode))
+    return diff
+
+
+def _compare(before: _Brief | None, result: Result) -> Change:
+    after = _brief(result)
+    change = Change(result.case, "added", result.mode, result.op, result.traits.get("dtype", ""), after=after.status)
+    change.score_after = after.score
+    message = result.message.partition("\n")[0]
+    if before is None:
+        change.fails = after.status not in FINE
+        change.detail = f"{after.status}: {message}" if change.fails else ""
+        return change
+    change.before, change.score_before = before.status, before.score
+    # A result with no golden has only the case's hash to compare.
+    moved = not (before.reference.startswith(after.reference) or after.reference.startswith(before.reference))
+    change.change = _kind(before, after, moved)
+    change.fails = change.change == "regressed"
+    parts = [f"{before.status} -> {after.status}"] if before.status != after.status else []
+    if before.outputs and after.outputs and (before.outputs != after.outputs or before.score != after.score):
+        parts.append(f"budget used {_share(before.score)} -> {_share(after.score)}")
+    if moved and change.change != "reference_moved":
+        parts.append("its reference moved too")
+    change.detail = "; ".join(parts + [message] * bool(change.fails and message))
+    return change
+
+
+def _kind(before: _Brief, after: _Brief, reference_moved: bool) -> str:
+    if before.status != after.status:
+        if before.status == "pass":
+            return "regressed"
+        if after.status == "pass" or (after.status == "xpass" and before.status != "skip"):
+            return "fixed"
+        if before.status in (*FINE, "xpass") and after.status not in FINE:
+            return "regressed"
+    if reference_moved:
+        return "reference_moved"
+    return "drifted" if before.outputs != after.outputs else "unchanged"
+
+
+def _share(score: float | None) -> str:
+    return "beyond any" if score is None else f"{100 * score:.3g}%" if score < 10 else f"{score:.3g} times"

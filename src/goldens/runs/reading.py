@@ -1,0 +1,167 @@
+"""Reading a run back: one file, or its shards together."""
+
+import glob
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from goldens.errors import Corrupt, GoldensError, check_format
+from goldens.model import results as model
+from goldens.model.results import RUN_FORMAT, Environment, Footer, Header, Incident, Result
+
+Line: TypeAlias = Header | Environment | Result | Incident | Footer
+Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
+
+_decoder = msgspec.json.Decoder(Line)
+_BOM = b"\xef\xbb\xbf"
+
+
+class _Versioned(msgspec.Struct):
+    type: str
+    format: int
+
+
+def is_run_file(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(64).removeprefix(_BOM).replace(b" ", b"").startswith(b'{"type":"header"')
+
+
+def expand(paths: Paths) -> list[Path]:
+    """Each path may also be a folder of run files, a pattern, or several joined by commas."""
+    found: list[Path] = []
+    for given in [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]:
+        for part in [given] if os.path.exists(given) else given.split(","):
+            pattern = os.path.join(glob.escape(part), "*.jsonl") if os.path.isdir(part) else part
+            found += map(Path, [part] if os.path.isfile(part) else sorted(glob.glob(pattern)) or [part])
+    return found
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    """A last line that was cut off is left out, so the run just reads as unfinished."""
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise GoldensError(f"cannot read the run file {path} ({error.strerror}); check the path") from None
+    with file:
+        first = file.readline().removeprefix(_BOM)
+        try:
+            check_format(msgspec.json.decode(first, type=_Versioned).format, RUN_FORMAT, str(path))
+            yield msgspec.json.decode(first, type=Header)
+        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+            raise Corrupt(f"{path} is not a run file, or its header is damaged ({error}); replay again") from None
+        for number, text in enumerate(file, 2):
+            try:
+                line = _decoder.decode(text)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                if text.strip() and text.endswith(b"\n"):
+                    raise Corrupt(
+                        f"{path}, line {number}, is damaged ({error}); copy it again, or replay again"
+                    ) from None
+            else:
+                yield line
+
+
+class Run:
+    """A run file, or all the shards of one run. Results stay on the disk until they are asked for."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.paths = expand(paths)
+        self.headers: list[Header] = []
+        self.incidents: list[Incident] = []
+        self.counts: dict[str, Counter[str]] = {}
+        self.gaps: list[str] = []  # why the run is not whole
+        self.seconds = 0.0
+        self._passed_eagerly: set[str] = set()
+        for path in self.paths:
+            self._scan(path)
+        if not self.headers:
+            raise GoldensError("no run file was given")
+        self._check_shards()
+
+    @property
+    def header(self) -> Header:
+        return self.headers[0]
+
+    @property
+    def absent_shards(self) -> list[int]:
+        present = {header.shard[0] for header in self.headers}
+        return [shard for shard in range(1, min(self.header.shard[1], 10_000) + 1) if shard not in present]
+
+    @property
+    def exit_code(self) -> int:
+        """0 if everything given was checked and right, 1 if something was wrong, 2 if something went unchecked."""
+        return 2 if self.gaps else model.exit_code(self.counts, len(self.incidents))
+
+    def require_all_shards(self) -> "Run":
+        if absent := self.absent_shards:
+            total = self.header.shard[1]
+            self.gaps.append(
+                f"shard {', '.join(f'{it}/{total}' for it in absent[:20])} is absent; give every shard's file"
+            )
+        return self
+
+    def results(self) -> Iterator[Result]:
+        for path in self.paths:
+            for line in read_lines(path):
+                if isinstance(line, Result):
+                    if line.mode != "eager" and line.status in model.WRONG[:4] and line.case in self._passed_eagerly:
+                        line.notes = [*line.notes, f"eager passes and {line.mode} fails, which points at the compiler"]
+                    yield line
+
+    def _scan(self, path: Path) -> None:
+        waiting: dict[str, set[str]] = {}
+        counted: Counter[str] = Counter()
+        footer = None
+        for line in read_lines(path):
+            if isinstance(line, Header):  # shards may have been joined into one file
+                if waiting:
+                    self._check_finished(path, waiting, counted, footer)
+                waiting, counted, footer = {mode: set(cases) for mode, cases in line.planned.items()}, Counter(), None
+                self.counts |= {mode: Counter() for mode in line.planned if mode not in self.counts}
+                line.planned = {mode: [] for mode in line.planned}
+                self.headers.append(line)
+            elif isinstance(line, Result):
+                if line.case not in waiting.get(line.mode, ()):
+                    raise Corrupt(f"{path} holds a repeated or unplanned result for {line.case}; replay again")
+                waiting[line.mode].remove(line.case)
+                counted[line.status] += 1
+                self.counts[line.mode][line.status] += 1
+                if (line.mode, line.status) == ("eager", "pass"):
+                    self._passed_eagerly.add(line.case)
+            elif isinstance(line, Incident):
+                counted["incident"] += 1
+                self.incidents.append(line)
+            elif isinstance(line, Footer):
+                footer = line
+        self._check_finished(path, waiting, counted, footer)
+
+    def _check_finished(
+        self, path: Path, waiting: dict[str, set[str]], counted: Counter[str], footer: Footer | None
+    ) -> None:
+        left = sum(map(len, waiting.values()))
+        if left or footer is None:
+            self.gaps.append(
+                f"{path} is unfinished, with {left} results to go; continue it with `goldens replay --resume`"
+            )
+        elif footer.counts != counted:
+            self.gaps.append(f"{path} has results that do not add up to its footer; copy it again, or replay again")
+        self.seconds = max(self.seconds, footer.seconds if footer else 0.0)
+
+    def _check_shards(self) -> None:
+        if not are_shards_of_one_run(self.headers):
+            raise GoldensError(
+                f"{', '.join(map(str, self.paths))} are not different shards of one run; "
+                "give each shard once, all replayed with the same goldens, selection, policy and flags"
+            )
+
+
+def are_shards_of_one_run(headers: Iterable[Header]) -> bool:
+    listed = list(headers)
+    alike = len({(it.selection, it.settings, it.shard[1]) for it in listed}) == 1
+    return alike and len({it.shard for it in listed}) == len(listed)

@@ -1,0 +1,59 @@
+"""Packing the selected cases, and only what they need, into one file."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from goldens.errors import GoldensError, UnusableGolden
+from goldens.model.ops import is_function
+from goldens.store import manifest
+from goldens.store.bundle import write_bundle
+from goldens.store.golden_file import read_input
+from goldens.store.store import FORMAT_CONTENT, FORMAT_FILE, POLICY_FILE, Store, input_file, manifest_file
+from goldens.store.writer import replacing
+from goldens.suites import evaluated, text
+from goldens.suites.policy_file import load_policy
+from goldens.suites.selection import Selection
+from goldens.workflows.planning import Picked, pick
+from goldens.workflows.progress import Progress
+
+
+def pack(store: Store, selection: Selection, target: Path, progress: Progress) -> int:
+    """Gives the number of cases. A case with no sound golden stops it here, not on the node."""
+    load_policy(store)
+    count = 0
+
+    def members() -> Iterator[tuple[str, bytes]]:
+        nonlocal count
+        yield FORMAT_FILE, FORMAT_CONTENT
+        yield POLICY_FILE, text.decode(store.files.read(POLICY_FILE) or b"", POLICY_FILE).encode()
+        packed: set[str] = set()
+        for picked in pick(store, selection):
+            progress.begin(f"packing {picked.suite.name}", len(picked.cases))
+            yield from _suite_members(store, picked, packed, progress)
+            count += len(picked.cases)
+
+    with replacing(target) as file:
+        write_bundle(file, store.baseline, members())
+    return count
+
+
+def _suite_members(store: Store, picked: Picked, packed: set[str], progress: Progress) -> Iterator[tuple[str, bytes]]:
+    suite = picked.suite
+    for case in picked.cases:
+        try:
+            entry = picked.entry(case)
+            if entry.file not in packed:
+                packed.add(entry.file)
+                yield entry.file, store.golden(entry).read()
+            for digest, blob in store.inputs(case).items():
+                if digest not in packed:
+                    packed.add(digest)
+                    read_input(blob, digest)
+                    yield input_file(digest), blob.read()
+        except UnusableGolden as error:
+            raise GoldensError(f"cannot pack {case.name}: {error}") from None
+        progress.advance()
+    yield manifest_file(store.baseline, suite.name), manifest.render(picked.entries[it.name] for it in picked.cases)
+    yield evaluated.evaluated_file(suite.name), evaluated.render(suite.digest, picked.cases)
+    if suite.source and any(is_function(case.op) for case in picked.cases):
+        yield f"cases/{suite.name}.py", suite.source.text.encode()
