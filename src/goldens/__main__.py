@@ -1,0 +1,5 @@
+import sys
+
+from goldens.cli import main
+
+sys.exit(main())

@@ -1,0 +1,257 @@
+"""What each command calls and prints. Imports are local, so that the reading commands start at once."""
+
+from __future__ import annotations
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from goldens import api
+from goldens.cli.progress import shown
+from goldens.errors import GoldensError, UnusableGolden
+from goldens.model.changes import GOLDEN_CHANGES
+from goldens.report import files, table, terminal
+from goldens.runs.reading import Run
+from goldens.store.store import Store, store_path
+from goldens.suites.selection import Selection
+from goldens.workflows.options import make_target, parse_impl
+from goldens.workflows.planning import pick, pick_one
+
+if TYPE_CHECKING:
+    from goldens.workflows.harvest import Harvest
+
+_MOST_LINES = 30
+
+
+def _print(lines: Iterable[str], errors: bool = False) -> None:
+    for line in lines:
+        print(table.printable(line), file=sys.stderr if errors else sys.stdout)
+    sys.stdout.flush()
+
+
+def _some(lines: list[str], everything: bool) -> list[str]:
+    rest = 0 if everything else len(lines) - _MOST_LINES
+    return [*lines[:_MOST_LINES], f"... and {rest:,} more; --all shows each"] if rest > 0 else lines
+
+
+def _store(given: Namespace) -> Store:
+    return Store(given.store, given.baseline)
+
+
+def _named(given: Namespace, names: str) -> dict[str, Any]:
+    return {name: getattr(given, name) for name in names.split()}
+
+
+def _write_reports(given: Namespace, content: table.Table) -> None:
+    files.write_reports(content, {name: getattr(given, name) for name in files.FORMATS})
+
+
+def _show_run(given: Namespace, run: Run) -> int:
+    content = table.of_run(run)
+    _print(terminal.run_lines(run, content, given.all))
+    _write_reports(given, content)
+    return run.exit_code
+
+
+def init(given: Namespace) -> int:
+    """make a store, with the shipped suites' case files"""
+    from goldens.workflows.init import init
+
+    path = store_path(given.store)
+    suites = init(path, given.empty)
+    step = f"with the suites {', '.join(suites)}; run" if suites else f"empty; add a file to {path / 'cases'}, then run"
+    _print([f"made {path}, {step} `goldens record`"])
+    return 0
+
+
+def record(given: Namespace) -> int:
+    """compute missing goldens on this machine's CPU"""
+    flags = _named(given, "store baseline refresh accept check imports timeout jobs ray")
+    with shown() as progress:
+        done = api.record(given.select, tags=given.tag, progress=progress, **flags)
+    _print([*terminal.change_lines(done.changes, GOLDEN_CHANGES, given.all), *[""] * bool(done.changes)])
+    _print(_some(done.pending, given.all) + _some([f"note: {note}" for note in done.notes], given.all))
+    _print(_some([f"error: {problem}" for problem in done.problems], given.all), errors=True)
+    counts = {label.replace("_", " "): count for label, count in done.counts.items()}
+    _print([table.in_words(counts) or "nothing recorded"])
+    if done.counts["changed"]:
+        again = "--refresh --accept" if given.refresh else "--accept"
+        _print([f"the changed goldens were not replaced; if the new results are right, record again with {again}"])
+    elif done.pending:
+        _print(["run `goldens record` to bring the store up to date"])
+    return done.exit_code
+
+
+def replay(given: Namespace) -> int:
+    """run cases on a device and judge them against their goldens"""
+    flags = _named(given, "store baseline device backend out imports allow_code any_soc timeout")
+    flags |= _named(given, "jobs shard resume compile_cache keep_outputs ray")
+    flags |= {"tags": given.tag, "modes": ",".join(given.mode or ["eager,compiled"]), "impl": parse_impl(given.impl)}
+    with shown() as progress:
+        run = api.replay(given.select, progress=progress, **flags)
+    _print([f"run file: {run.paths[0]}\n"])
+    return _show_run(given, run)
+
+
+def list_cases(given: Namespace) -> int:
+    """list cases, and whether each has its golden"""
+    for picked in pick(_store(given), Selection(given.select, given.tag)):
+        for case in picked.cases:
+            try:
+                file, state = picked.entry(case).file, "recorded"
+            except UnusableGolden as error:
+                file, state = None, error.status
+            if given.json:
+                line = {"case": case.name, "hash": case.hash, "op": case.op, "tags": case.tags, "file": file}
+                sys.stdout.buffer.write(msgspec.json.encode(line | {"state": state}) + b"\n")
+            else:
+                print(table.printable(f"{case.hash[:12]}  {state:8}  {case.name}  {case.op}  {','.join(case.tags)}"))
+    return 0
+
+
+def show(given: Namespace) -> int:
+    """show a case, where its golden came from, and its tensors"""
+    from goldens.workflows.show import describe_case
+
+    store = _store(given)
+    _print(f"{label:14} {text}" for label, text in describe_case(store, *pick_one(store, given.case)))
+    return 0
+
+
+def verify(given: Namespace) -> int:
+    """check each golden against its SHA-256 and its manifest line"""
+    from goldens.workflows.verify import verify
+
+    store = _store(given)
+    store.require_baseline()
+    with shown() as progress:
+        found = verify(store, [store.baseline] if given.baseline else store.baselines(), progress)
+    _print((f"error: {problem}" for problem in found.problems), errors=True)
+    state = f"{len(found.problems):,} problems" if found.problems else "all sound"
+    _print([f"{found.goldens:,} goldens and {len(found.inputs):,} stored inputs checked: {state}"])
+    return 2 if found.problems else 0
+
+
+def diff(given: Namespace) -> int:
+    """compare two baselines, or two runs"""
+    from goldens.workflows.diff import split_sides
+
+    result = api.diff(*split_sides(given.sides), store=given.store, baseline=given.baseline)
+    if given.json:
+        sys.stdout.buffer.writelines(msgspec.json.encode(change) + b"\n" for change in result.changes)
+        _print(result.incidents, errors=True)
+    else:
+        _print(terminal.diff_lines(result, given.all))
+    _write_reports(given, table.of_diff(result))
+    return result.exit_code
+
+
+def report(given: Namespace) -> int:
+    """summarise a run, and write its reports; exits as the replay did"""
+    return _show_run(given, Run(given.runs).require_all_shards())
+
+
+def repro(given: Namespace) -> int:
+    """write a folder that shows a case's failure with torch and NumPy alone"""
+    from goldens.workflows import repro
+
+    store = _store(given)
+    picked, case = pick_one(store, given.case)
+    run = Run(given.run_file) if given.run_file else None
+    settings = repro.settings_of(run, case) if run else {"modes": "eager"}
+    flags = {"device": given.device, "modes": given.mode, "backend": given.backend, "impl": parse_impl(given.impl)}
+    settings |= {key: value for key, value in flags.items() if value}
+    target = make_target(**settings, imports=given.imports, allow_code=given.allow_code)
+    folder = Path(given.out or f"repro-{case.hash[:12]}")
+    repro.write_repro(store, picked, case, target, folder, run.header.environment if run else {})
+    _print([f"wrote {folder}; run `python {folder / 'repro.py'}`"])
+    return 0
+
+
+def pack(given: Namespace) -> int:
+    """write the selected cases, their goldens and the policy as one file"""
+    from goldens.workflows.pack import pack
+
+    target = Path(given.out)
+    with shown() as progress:
+        count = pack(_store(given), Selection(given.select, given.tag), target, progress)
+    _print([f"packed {count:,} cases into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
+    return 0
+
+
+def doctor(given: Namespace) -> int:
+    """tell whether this machine can record, replay eagerly and replay compiled"""
+    from goldens.workflows.doctor import examine
+
+    environment: dict[str, str] = {}
+    able = True
+    for finding in examine(make_target(given.device, "compiled", given.backend, imports=given.imports)):
+        _print([f"{finding.ability}: " + (f"no\n    {finding.problem}" if finding.problem else "yes")])
+        environment |= finding.environment
+        able &= not finding.problem
+    _print(["", *(f"{key}: {value}" for key, value in environment.items() if key != "device")])
+    return 0 if able else 2
+
+
+def baselines(given: Namespace) -> int:
+    """list the baselines, or remove one"""
+    from goldens.workflows.cleanup import remove_baseline
+
+    store = _store(given)
+    if given.remove is not None:
+        with shown() as progress:
+            remove_baseline(store, given.remove, progress)
+        _print([f"removed the baseline {given.remove}; `goldens gc` deletes the goldens that only it named"])
+        return 0
+    for name in store.baselines():
+        suites = (store.manifest(suite, name).values() for suite in store.recorded_suites(name))
+        versions = [entry.environment.get("torch", "unknown") for entries in suites for entry in entries]
+        _print([f"{name}: {len(versions):,} cases, recorded with torch {', '.join(sorted(set(versions)))}"])
+    return 0
+
+
+def gc(given: Namespace) -> int:
+    """delete the files that no baseline or case file names"""
+    from goldens.workflows.cleanup import collect
+
+    with shown() as progress:
+        garbage = collect(_store(given), given.dry_run, progress)
+    verb = "would delete" if given.dry_run else "deleted"
+    _print(f"{verb} {path}" for path in garbage)
+    _print([f"{verb} {len(garbage):,} files, {sum(garbage.values()) / 1e6:.1f} MB"])
+    return 0
+
+
+def _show_harvest(done: Harvest, everything: bool) -> int:
+    for kind, items in sorted(done.left_out.items(), key=lambda item: -len(item[1])):
+        _print([f"left out, {kind}: {len(items):,}"])
+        _print(f"  {line}" for line in (items if everything else done.by_op(kind)))
+    _print(f"note: {note}" for note in done.notes)
+    _print((f"error: {problem}" for problem in done.problems), errors=True)
+    if not done.cases:
+        raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or mend what is above")
+    _print([f"wrote {done.cases:,} cases of {len(done.ops):,} ops to {done.file}; run `goldens record`"])
+    return done.exit_code
+
+
+def capture(given: Namespace) -> int:
+    """run a program on the CPU, and write a suite of the operator calls that it made"""
+    from goldens.workflows import harvest
+
+    script = given.script[1:] if given.script[:1] == ["--"] else given.script
+    done = harvest.capture(_store(given), given.suite, given.force, script, given.op, given.limit, given.max_stored)
+    return _show_harvest(done, everything=True)
+
+
+def opinfo(given: Namespace) -> int:
+    """write a suite from PyTorch's OpInfo samples"""
+    from goldens.workflows import harvest
+
+    flags = _named(given, "suite force grad limit jobs")
+    with shown() as progress:
+        done = harvest.opinfo(_store(given), ops=given.op, dtype_names=given.dtype, progress=progress, **flags)
+    return _show_harvest(done, given.all)

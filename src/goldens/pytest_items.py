@@ -1,0 +1,126 @@
+"""Cases as pytest items, judged by the same workers and policy as `goldens replay`."""
+
+import os
+from collections import Counter, defaultdict
+from collections.abc import Generator, Iterator
+from functools import cached_property
+from typing import Any
+
+import pytest
+
+from goldens.errors import GoldensError
+from goldens.model.case import CaseData
+from goldens.model.results import Incident, Result, idle_modes
+from goldens.report.table import printable, result_row
+from goldens.store.store import Store
+from goldens.suites.selection import Selection
+from goldens.workflows.options import REPLAY_TIMEOUT, make_target, parse_impl
+from goldens.workflows.session import Session
+
+
+class Replaying:
+    def __init__(self, config: pytest.Config) -> None:
+        option = config.option
+        try:
+            target = make_target(
+                option.goldens_device,
+                option.goldens_mode,
+                option.goldens_backend,
+                parse_impl(option.goldens_impl),
+                option.goldens_import,
+                option.goldens_allow_code,
+                option.goldens_any_soc,
+                REPLAY_TIMEOUT if option.goldens_timeout is None else option.goldens_timeout,
+            )
+            number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+            target.cards = [target.cards[number % len(target.cards)]]
+            self.session = Session(Store(option.goldens, option.goldens_baseline), target)
+            self.cases = self.session.plan(Selection(tags=option.goldens_tag))
+        except GoldensError as error:
+            raise pytest.UsageError(f"--goldens: {error}") from None
+        self.incidents: list[Incident] = []
+        self._unit_results: dict[str, Result] = {}
+        self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._problems: list[str] = []
+        self._refusal = ""
+
+    def result(self, case: CaseData, mode: str) -> Result:
+        if mode != "dynamic":
+            return self._run([case], mode)[case.name]
+        if case.name not in self._unit_results:  # the whole unit runs, whichever of its items were selected
+            self._unit_results |= self._run(self._units[case.op], mode)
+        return self._unit_results[case.name]
+
+    @cached_property
+    def _units(self) -> dict[str, list[CaseData]]:
+        return {unit[0].op: unit for unit in self.session.batches(self.cases, "dynamic", 1)}
+
+    def _run(self, cases: list[CaseData], mode: str) -> dict[str, Result]:
+        try:
+            events = [] if self._refusal else list(self.session.run([(mode, cases)], 1))
+        except GoldensError as error:
+            self._refusal = str(error)
+        if self._refusal:
+            pytest.fail(self._refusal, pytrace=False)
+        self.incidents += [event for event in events if isinstance(event, Incident)]
+        return {event.result.case: event.result for event in events if not isinstance(event, Incident)}
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection_modifyitems(self, session: pytest.Session, items: list[pytest.Item]) -> None:
+        items += session.genitems(_Goldens.from_parent(session, name="goldens", nodeid="goldens"))
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None, Any, None]:
+        outcome = yield
+        if nextitem is None:
+            self.incidents += self.session.pool.finish()
+        if self.incidents:
+            message, self.incidents = "\n".join(f"crash: {it.message}" for it in self.incidents), []
+            outcome.force_exception(pytest.fail.Exception(message, pytrace=False))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.when == "call" and (mode := dict(report.user_properties).get("goldens_mode")):
+            self._outcomes[str(mode)]["skip" if report.skipped else "pass"] += 1
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        with self.session.pool:
+            self._problems = [
+                f"nothing passed in {mode} mode: every case was skipped or excused"
+                for mode in idle_modes(self._outcomes)
+            ]
+        if self._problems and not session.exitstatus and not hasattr(session.config, "workerinput"):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: Any) -> None:
+        for problem in self._problems:
+            terminalreporter.line(f"goldens: {problem}", red=True)
+
+
+class _Goldens(pytest.Collector):
+    def collect(self) -> Iterator[pytest.Item]:
+        replaying = self.config.pluginmanager.get_plugin("goldens-replaying")
+        assert isinstance(replaying, Replaying)
+        for mode in replaying.session.target.modes:
+            for case in replaying.cases:
+                yield _Replay.from_parent(self, name=f"{case.name}-{mode}", replaying=replaying, case=case, mode=mode)
+
+
+class _Replay(pytest.Item):
+    def __init__(self, *, replaying: Replaying, case: CaseData, mode: str, **node: Any) -> None:
+        super().__init__(**node)
+        self._replaying, self._case, self._mode = replaying, case, mode
+        self.extra_keyword_matches.update(case.tags, [case.op])
+        self.user_properties += [("goldens_mode", mode), ("goldens_hash", case.hash)]
+
+    def runtest(self) -> None:
+        row = result_row(self._replaying.result(self._case, self._mode))
+        if row.label == "skip":
+            pytest.skip(row.message)
+        text = printable("\n".join([f"{row.label}: {row.message}", *row.notes, row.log]).strip())
+        if row.label == "xfail":
+            pytest.xfail(text)
+        if row.label != "pass":
+            pytest.fail(text, pytrace=False)
+
+    def reportinfo(self) -> tuple[Any, int, str]:
+        return self.path, 0, self.name
