@@ -58,7 +58,11 @@ class Compiled:
         def call(*args: Any, **kwargs: Any) -> Any:
             return function(*args, **kwargs)
 
-        self.function: Operator = torch.compile(call, backend=self._compile, fullgraph=True, dynamic=dynamic)
+        def counting(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+            return self._compile(graph, example_inputs)
+
+        counting.__name__ = backend  # dynamo's errors quote it
+        self.function: Operator = torch.compile(call, backend=counting, fullgraph=True, dynamic=dynamic)
 
     def _compile(self, graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         compiled = self._backend(graph, example_inputs)

@@ -140,8 +140,9 @@ def check_recordable(function: operators.Operator, call: Call, inputs: Mapping[s
     except Exception as error:
         raise Unrecordable("raises on the CPU", describe(error, 200)) from None
     traced = native.traced()
+    judged, _ = _judged_tensors(native, traced.written_inputs)
     if factors.decomposes(traced.trace):
-        choose_rules(traced, _judged_tensors(native, traced.written_inputs)[0], call, "0")
+        choose_rules(traced, judged, call, "0")
     return native.observed
 
 

@@ -77,7 +77,7 @@ class Session:
                 batch = Batch([], is_unit=mode == "dynamic")
                 for case in cases:
                     try:
-                        batch.tasks.append(self._task(case, mode))
+                        batch.tasks.append(self.task(case, mode))
                     except UnusableGolden as error:
                         unusable.append(Judged(new_result(case, mode, error.status, str(error))))
                 if batch.tasks:
@@ -90,7 +90,7 @@ class Session:
     def _runs_code(self, case: CaseData) -> bool:
         return is_function(case.op) and case.op not in self.target.kernels
 
-    def _task(self, case: CaseData, mode: str) -> ReplayTask:
+    def task(self, case: CaseData, mode: str) -> ReplayTask:
         picked = self.suites[case.suite]
         entry = picked.entry(case)
         code = picked.suite.source if self._runs_code(case) else None

@@ -44,5 +44,5 @@ def left_out(op: str, what: str, error: Exception) -> LeftOut:
 
 def refuse_by_name(op: str) -> None:
     """Such a result may repeat exactly, so running it twice would not tell."""
-    if short_name(op) in aten.UNINITIALISED or short_name(op).startswith("resize"):
+    if short_name(op) in aten.UNINITIALISED or short_name(op).startswith("resize_"):
         raise Unrecordable("uninitialised", "its result is uninitialised memory")

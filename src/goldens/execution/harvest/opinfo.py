@@ -1,13 +1,16 @@
 """The process that reads PyTorch's OpInfo samples. Nothing else imports torch.testing._internal."""
 
+import copy
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from goldens.arrays.content import fast_digest, raw_bytes
 from goldens.errors import GoldensError, Unrecordable, describe, suggest
@@ -16,7 +19,8 @@ from goldens.execution.harvest.basket import Basket, left_out, refuse_by_name
 from goldens.execution.recorder import check_recordable
 from goldens.execution.spelling import Speller
 from goldens.execution.tensors import to_array
-from goldens.model.harvesting import Note, OpInfoOrder, Step
+from goldens.model.case import CaseData
+from goldens.model.harvesting import LeftOut, Note, OpInfoOrder, Step
 from goldens.model.inputs import InputCache
 from goldens.model.policy import wildcard
 from goldens.suites.calls import parse_case
@@ -85,53 +89,68 @@ def _samples(info: Any, dtype: str, grad: bool, basket: Basket) -> Iterator[Any]
     yield from samples
 
 
-def _operator_name(info: Any) -> str:
-    """An OpInfo's own callable is often a wrapper, so the operator is found by name."""
-    names = [
-        operators.name_of(info.op),
-        f"torch.{info.name}",
-        f"torch.Tensor.{info.name}",
-        f"torch.ops.aten.{info.name}",
-        info.name,
-    ]
-    for name in filter(None, names):
-        try:
+class _LastCall(TorchFunctionMode):
+    """An OpInfo's callable is often a wrapper, which reorders or prepares arguments and then calls the operator."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls: list[tuple[str, Any, Any, Any]] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if name := operators.name_of(function):
+            self.calls.append((name, args, kwargs or {}, result))
+        return result
+
+
+def _plain_call(info: Any, sample: Any) -> tuple[str, Sequence[Any], dict[str, Any]]:
+    args = [sample.input, *sample.args]
+    if name := operators.name_of(info.op):
+        return name, args, sample.kwargs
+    copies = copy.deepcopy(tree_map_only(torch.Tensor, _as_leaf, (args, sample.kwargs)))
+    with _LastCall() as watch:
+        result = info.op(*copies[0], **copies[1])
+    for name, inner_args, inner_kwargs, inner_result in reversed(watch.calls):
+        if inner_result is result and not name.endswith("_"):  # an in-place call has changed its arguments by now
+            return name, inner_args, inner_kwargs
+    for name in (f"torch.{info.name}", f"torch.Tensor.{info.name}", f"torch.ops.aten.{info.name}"):
+        with suppress(operators.UnknownOperator):
             operators.resolve(name)
-            return name
-        except operators.UnknownOperator:
-            continue
+            return name, args, sample.kwargs
     raise operators.UnknownOperator("torch has no tensor operator of that name")
 
 
+def _as_leaf(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().requires_grad_(tensor.requires_grad)
+
+
 def _add_sample(info: Any, sample: Any, name: str, order: OpInfoOrder, basket: Basket) -> None:
-    op = _operator_name(info)
-    refuse_by_name(op)
-    args = [sample.input, *sample.args]
+    refuse_by_name(info.name)
+    op, args, kwargs = _plain_call(info, sample)
     speller = Speller(literal_strings=True)
-    fields = {"name": name, "op": op, **speller.call(args, sample.kwargs), "tags": ["opinfo"]}
+    fields = {"name": name, "op": op, **speller.call(args, kwargs), "tags": ["opinfo"]}
     stored = {digest: values.copy() for digest, values in speller.stored.items()}
-    wanted = _own_result(info, args, sample.kwargs)
-    grads = [position for position, tensor in speller.tensors.items() if tensor.requires_grad]
-    for fields["grad"] in [grads, []] if grads else [[]]:
+
+    def checked(grad: list[str]) -> CaseData:
+        case = parse_case(order.suite, name, {**fields, "grad": grad})
+        call = case.call
+        inputs = InputCache().build(call, call.tensors(), lambda digest: raw_bytes(stored[digest]))
+        found = check_recordable(operators.resolve(op), call, inputs)
+        outputs = [leaf.name for leaf in found.returned if leaf.kind == "tensor" and leaf.name.startswith("output")]
+        if not grad and [fast_digest(found.arrays[output]) for output in outputs] != _own_result(info, sample):
+            raise Unrecordable("not a plain call", f"OpInfo wraps {op}, which by itself gives another result")
+        return case
+
+    case = checked([])
+    if grad := [position for position, tensor in speller.tensors.items() if tensor.requires_grad]:
         try:
-            case = parse_case(order.suite, name, fields)
-            call = case.call
-            inputs = InputCache().build(call, call.tensors(), lambda digest: raw_bytes(stored[digest]))
-            found = check_recordable(operators.resolve(op), call, inputs)
-            break
-        except Unrecordable as error:
-            if not fields["grad"] or error.kind == "random":
-                raise
-    outputs = [
-        found.arrays[leaf.name] for leaf in found.returned if leaf.kind == "tensor" and leaf.name.startswith("output")
-    ]
-    if [fast_digest(it) for it in outputs] != wanted:
-        raise Unrecordable("not a plain call", f"OpInfo wraps {op}, which by itself gives another result")
+            case, fields["grad"] = checked(grad), grad
+        except GoldensError as error:
+            basket.add(LeftOut("gradients only", _label(info), name, str(error).partition("\n")[0]))
     basket.add_case(case, fields, stored)
 
 
-def _own_result(info: Any, args: list[Any], kwargs: dict[str, Any]) -> list[str]:
-    with torch.no_grad():
-        return [
-            fast_digest(to_array(it)) for it in tree_leaves(info.op(*args, **kwargs)) if isinstance(it, torch.Tensor)
-        ]
+def _own_result(info: Any, sample: Any) -> list[str]:
+    args, kwargs = tree_map_only(torch.Tensor, torch.detach, ([sample.input, *sample.args], sample.kwargs))
+    result = info.op(*args, **kwargs)
+    return [fast_digest(to_array(it)) for it in tree_leaves(result) if isinstance(it, torch.Tensor)]

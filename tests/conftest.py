@@ -1,0 +1,38 @@
+import os
+
+import pytest
+from hypothesis import settings
+from workspace import SMALL, Workspace
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def environment(tmp_path_factory):
+    """One compile cache for the whole test run, which spares probing the C++ compiler in each test."""
+    base = tmp_path_factory.getbasetemp()
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("GOLDENS_")]:
+            patch.delenv(name)
+        shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+        patch.setenv("GOLDENS_COMPILE_CACHE", str(shared / "compiled"))
+        yield
+
+
+@pytest.fixture
+def empty(tmp_path):
+    return Workspace(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def small_store(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("small"))
+    workspace.recorded("small.toml", SMALL)
+    return workspace.store
+
+
+@pytest.fixture
+def small(empty, small_store):
+    """Four recorded cases: two sums, a cummin and a fill."""
+    return empty.copy_store(small_store)

@@ -1,0 +1,61 @@
+from workspace import TESTS
+
+
+def test_real_compiler_bugs_are_caught(empty):
+    empty.recorded("bugs.py", (TESTS / "inputs/compiler_bugs.py").read_bytes())
+    assert set(empty.replay().statuses().values()) == {"pass"}
+    compiled = empty.replay("bugs/bug_*", "bugs/fine_*", mode="eager,compiled", jobs=2, code=1)
+    statuses = compiled.statuses("compiled")
+    assert {name for name, status in statuses.items() if status in ("fail", "error", "crash")} == {
+        name for name in statuses if name.startswith("bug_")
+    }
+    assert [status for name, status in statuses.items() if name.startswith("fine_")] == ["pass"] * 5
+    assert "eager passes and compiled fails" in compiled.out
+    reused = empty.replay("bugs/reuse_*", mode="compiled,dynamic", jobs=2, code=1)
+    assert set(reused.statuses("compiled").values()) == {"pass"}
+    assert reused.statuses("dynamic")["reuse_0"] == "pass" and "fail" in reused.statuses("dynamic").values()
+
+
+def test_what_dynamo_declines_is_a_skip_and_skips_alone_do_not_pass(small):
+    declined = small.impl("torch.sum", "def kernel(x, dim):\n    torch._dynamo.graph_break()\n    return x.sum(dim)")
+    done = small.replay("small/sum", declined, mode="eager,compiled", code=2)
+    assert set(done.statuses("compiled").values()) == {"skip"}
+    assert "nothing passed in compiled mode" in done.out
+
+
+def test_a_kernel_that_raises_is_an_error_and_no_skip(small):
+    raising = small.impl("torch.sum", "def kernel(x, dim):\n    raise ValueError('no such tiling')")
+    result = small.replay("small/sum[rows=4]", raising, mode="compiled", code=1).of("sum[rows=4]")
+    assert (result["status"], result["message"]) == ("error", "ValueError: no such tiling")
+
+
+def test_another_backend_and_gradients_and_errors_when_compiled(empty):
+    suite = """
+        import torch
+        from goldens import Case, normal
+
+        def gate(x, y):
+            return torch.sigmoid(x) * y
+
+        CASES = [
+            Case("grad", gate, [normal((4, 9), "float32"), normal((9,), "float32")], grad=True),
+            Case("raises", "torch.sum", [torch.ones(2)], {"dim": 3}, raises="IndexError"),
+        ]
+    """
+    empty.recorded("s.py", suite)
+    done = empty.replay(mode="compiled,dynamic")
+    assert set(done.of("grad", "dynamic")["outputs"]) == {"output", "grad(args[0])", "grad(args[1])"}
+    assert done.of("raises", "compiled")["status"] == "pass"
+    assert empty.replay("--backend", "aot_eager", mode="compiled").of("grad")["kernels"] == "eager"
+
+
+def test_the_compile_cache_is_keyed_by_the_installed_packages(small):
+    cache = ("--compile-cache", "cache", "--backend", "eager", "small/cummin")
+    touch = small.impl(
+        "torch.cummin",
+        "import os\nos.makedirs(os.environ['TORCHINDUCTOR_CACHE_DIR'], exist_ok=True)\nkernel = torch.cummin",
+    )
+    small.write("extra/triton_ascend-3.2.dist-info/METADATA", "Name: triton-ascend\nVersion: 3.2\n")
+    for env, folders in [({}, 1), ({}, 1), ({"PYTHONPATH": "extra"}, 2)]:
+        small.replay(*cache, touch, mode="compiled", env=env)
+        assert len(list((small.path / "cache").iterdir())) == folders

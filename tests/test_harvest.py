@@ -1,0 +1,74 @@
+"""Cases from a running program, and from OpInfo."""
+
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+from workspace import ROOT, SCALAR_KERNELS, TESTS
+
+import goldens
+
+CAPTURE = ("capture", "--suite", "mine")
+
+
+def test_a_training_step_replays_after_its_script_is_gone(empty):
+    empty.run("init", "--empty")
+    script = shutil.copy(TESTS / "inputs/train_convnet.py", empty.path)
+    done = empty.run(*CAPTURE, "--", script)
+    assert "loss" in done.out and "left out, random" in done.out and "bernoulli" in done.out
+    (empty.path / "train_convnet.py").unlink()
+    tags = {(line["op"].split(".")[3], *line["tags"][:2]) for line in empty.listed().values()}
+    assert {("convolution", "forward", "4"), ("convolution_backward", "backward", "4")} <= tags
+    assert ("addcdiv_", "optimizer", "Adam") in tags
+    empty.run("record")
+    assert set(empty.replay(env=SCALAR_KERNELS).statuses().values()) == {"pass"}
+    op = "torch.ops.aten.convolution.default"
+    faulty = empty.impl(op, f"def kernel(x, weight, *rest): return {op}(x, weight.half().float(), *rest)")
+    results = empty.replay(faulty, code=1).results
+    assert [it["case"] for it in results if it["status"] != "pass"] == [it["case"] for it in results if it["op"] == op]
+
+
+def test_values_are_real_and_stored_once_and_a_failing_script_keeps_its_calls(empty):
+    script = """
+        import os, sys, torch
+        assert sys.argv[1:] == ["--limit", "x"]
+        table = torch.linspace(0, 1, 5000).view(50, 100)
+        table.sum(0), table.T.sum(0), table[1:].exp(), (table + 1).sum(0)
+        for count in range(1, 9):
+            table[:count].sum(1)
+        torch.linspace(3, 7, 300_000).sum(0)
+        torch.arange(300_000).sum(0)
+        os.abort()
+    """
+    empty.run("init", "--empty")
+    empty.write("script.py", script)
+    done = empty.run(*CAPTURE, "--op=sum", "--op=aten.exp", "--max-stored=1", "--", "script.py", "--limit", "x", code=1)
+    assert "too large" in done.out and "uniform values in its range" in done.out and "failed with status" in done.text
+    assert len(empty.listed()) == 12 and len(list(empty.store.glob("inputs/*"))) == 1
+    empty.run("record")
+    np.testing.assert_allclose(goldens.load("mine/sum.001", store=empty.store)["args[0]"][1, 0], 1 / 4999, 1e-6)
+    assert "--force" in empty.run(*CAPTURE, "--", "script.py", code=2).text
+    done = empty.run(*CAPTURE, "--force", "--op=sum", "--limit=3", "--", "script.py", "--limit", "x", code=1)
+    assert len(empty.listed()) == 3 and "past the limit" in done.out
+
+
+def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
+    ops = "unique nonzero linalg.svd linalg.eigh sum softmax layer_norm topk polygamma where div nan_to_num bernoulli empty"
+    flags = [f"--op={op}" for op in ops.split()] + [
+        "--dtype=float32,bfloat16",
+        "--limit=8",
+        "--grad",
+        f"--keep={tmp_path}",
+    ]
+    done = subprocess.run([sys.executable, ROOT / "tools/opinfo_sweep.py", *flags], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "left out, random" in done.stdout and "left out, uninitialised" in done.stdout
+    assert "cases of 12 ops" in done.stdout and "0.000% do not pass" in done.stdout
+    assert "grad = " in (tmp_path / "store/cases/opinfo.toml").read_text()
+
+
+def test_an_op_that_the_nodes_torch_lacks_is_an_error(small):
+    small.write("older_torch.py", "import torch\ndel torch.cummin")
+    result = small.replay("--import", "older_torch", code=1).of("cummin")
+    assert result["status"] == "error" and "has no operator 'torch.cummin'" in result["message"]

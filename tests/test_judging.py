@@ -1,0 +1,115 @@
+"""Each case here pairs a reference with a right or a wrong function, so one replay judges them all."""
+
+import pytest
+from workspace import Workspace
+
+SUITE = """
+import torch
+import torch.nn.functional as F
+from goldens import Case, choice, integers, normal, uniform
+
+CASES = []
+
+def pair(name, reference, function, *args, **options):
+    globals()[f"reference_{name}"], globals()[f"function_{name}"] = reference, function
+    CASES.append(Case(name, function, list(args), reference=reference, **options))
+
+X, TIES = normal((8, 33), "float32"), integers((4, 33), "float32", 0, 3)
+VIEW = uniform((40,), "float16", 1, 2, slice=["3:20"])
+
+def last_tie_first(x):
+    values, indices = x.flip(-1).sort(stable=True)
+    return values, x.shape[-1] - 1 - indices
+
+def overrun(x):
+    x.as_strided((18,), (1,)).fill_(7)
+    return x
+
+class WrongBackward(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 3)
+    backward = staticmethod(lambda context, upstream: upstream * 3.001)
+
+def resigned(x):
+    u, s, vh = torch.linalg.svd(x, full_matrices=False)
+    return -u, s, -vh
+
+def on_the_edge(x, up):
+    return x.sqrt() ** 2 * (1 + up * 2e-7) > x
+
+pair("ok_container", lambda x: (x + 1, x + 2), lambda x: [x + 1, x + 2], X)
+pair("ok_strides", lambda x: x * 2, lambda x: (x.T.contiguous() * 2).T, X)
+pair("ok_nested", lambda d: {"b": [d["x"] * 2], "a": 3}, lambda d: {"a": 3, "b": (d["x"] + d["x"],)}, {"x": X})
+pair("ok_sort_ties", lambda x: x.sort(), last_tie_first, TIES)
+pair("ok_topk_ties", lambda x: x.topk(5, largest=False), lambda x: [it[:, :5] for it in last_tie_first(x)], TIES)
+pair("ok_median_ties", lambda x: x.median(1), lambda x: [it[:, 16] for it in last_tie_first(x)], TIES)
+pair("ok_signs", lambda x: torch.linalg.svd(x, full_matrices=False), resigned, X)
+pair("ok_flip_up", lambda x: on_the_edge(x, 0), lambda x: on_the_edge(x, 1), uniform((99,), "float32", 1, 2))
+pair("ok_flip_down", lambda x: on_the_edge(x, 0), lambda x: on_the_edge(x, -1), uniform((99,), "float32", 1, 2))
+pair("ok_floor", lambda x: (x * 0.1).floor(), lambda x: (x / 10 * (1 - 1e-7)).floor(), integers((99,), "float32", 1, 99))
+pair("ok_fused", lambda x: x.exp() * x + x, lambda x: (x.float().exp() * x + x).half(), normal((999,), "float16"))
+pair("ok_complex", lambda x: x.sum(1), lambda x: x.flip(1).sum(1), normal((8, 999), "complex64"))
+pair("ok_double", lambda x: x.mean(1), lambda x: x.flip(1).cumsum(1)[:, -1] / 999, normal((8, 999), "float64"))
+pair("ok_float8", lambda x: x.to(torch.float8_e4m3fn), lambda x: x.clone().to(torch.float8_e4m3fn), X)
+pair("ok_gradient", lambda x: x.softmax(1), lambda x: x.exp() / x.exp().sum(1, keepdim=True), X, grad=True)
+pair("ok_nan_to_num", lambda x: x.nan_to_num() / 2, lambda x: x.nan_to_num() * 0.5, choice((9,), "float16", [1, float("inf")]))
+pair("ok_numpy", lambda x: torch.from_numpy(x.numpy().sum(1)), lambda x: x.flip(1).sum(1), X)
+pair("ok_item", lambda x: x.sum().item(), lambda x: x.flip(1).sum(0).sum().item(), X)
+
+pair("bad_dtype", lambda x: x + 1, lambda x: x.double() + 1, X)
+pair("bad_shape", lambda x: x.sum(1), lambda x: x.sum(1, keepdim=True), X)
+pair("bad_count", lambda x: (x + 1, x + 2), lambda x: (x + 1,), X)
+pair("bad_none", lambda x: x + 1, lambda x: None, X)
+pair("bad_zero_sign", lambda x: x.fill_(-0.0), lambda x: x.fill_(0.0), X)
+pair("bad_input_written", lambda x: x + 1, lambda x: x.add_(1).clone(), X)
+pair("bad_input_not_written", lambda x: x.add_(1).clone(), lambda x: x + 1, X)
+pair("bad_input_reshaped", lambda x: x.sum(), lambda x: x.unsqueeze_(0).sum(), X)
+pair("bad_overrun", lambda x: x.fill_(7), overrun, VIEW)
+pair("bad_alias", lambda x: x.clone(), lambda x: x, X)
+pair("bad_no_alias", lambda x: x.T, lambda x: x.T.clone(), X)
+pair("bad_stable", lambda x: x.sort(stable=True), last_tie_first, TIES)
+pair("bad_repeated_index", lambda x: x.argsort(), lambda x: torch.zeros(4, 33, dtype=torch.long), choice((4, 33), "float32", [1]))
+pair("bad_first_maximum", lambda x: x.argmax(1), lambda x: last_tie_first(x)[1][:, -1] * 0 + 32 - x.flip(1).argmax(1), TIES)
+pair("bad_factors", lambda x: torch.linalg.svd(x, full_matrices=False), lambda x: (-resigned(x)[0], *resigned(x)[1:]), X)
+pair("bad_flip", lambda x: x * 3 > 0.5, lambda x: x * 3 > 0.6, X)
+pair("bad_gradient", lambda x: x * 3, lambda x: WrongBackward.apply(x), X, grad=True)
+pair("bad_double", lambda x: x.exp(), lambda x: x.float().exp().double(), normal((99,), "float64"))
+pair("bad_complex", lambda x: x.sum(1), lambda x: x.sum(1).conj().resolve_conj(), normal((8, 99), "complex64"))
+pair("bad_float8", lambda x: x.to(torch.float8_e5m2), lambda x: (x * 1.1).to(torch.float8_e5m2), X)
+pair("bad_nan", lambda x: x.log(), lambda x: x.log().nan_to_num(), X)
+pair("bad_factor", lambda x: x.exp(), lambda x: x.exp() * 1.5, X)
+pair("bad_row", lambda x: x.exp(), lambda x: x.exp().index_fill(0, torch.tensor([5]), 77), X)
+pair("bad_stride", lambda x: x.exp(), lambda x: torch.where(torch.arange(999) % 8 == 3, 77, x.exp()), normal((999,), "float32"))
+pair("bad_no_error", lambda x: x.sum(5), lambda x: x.sum(), X, raises="IndexError")
+pair("bad_other_error", lambda x: x.sum(5), lambda x: x.view(7), X, raises="IndexError")
+"""
+NAMES = [line.split('"')[1] for line in SUITE.splitlines() if line.startswith('pair("')]
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("judging"))
+    workspace.recorded("pairs.py", SUITE)
+    return workspace.replay(code=1)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_verdict(done, name):
+    assert done.of(name)["status"] == ("pass" if name.startswith("ok_") else "fail"), done.of(name).get("message")
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("bad_overrun", "outside the view"),
+        ("bad_alias", "shares memory with args[0]"),
+        ("bad_input_written", "must not write it"),
+        ("bad_gradient", "grad(args[0])"),
+        ("bad_factor", "1.5 times the expected"),
+        ("bad_row", "only index 5 of axis 0"),
+        ("bad_stride", "fixed stride of 8"),
+        ("bad_stable", "only ties are broken differently"),
+        ("bad_input_not_written", "never written"),
+    ],
+)
+def test_message(done, name, words):
+    assert words in str(done.of(name)["failures"])

@@ -1,0 +1,63 @@
+"""A repro script fails and passes as replay does, with torch and NumPy alone."""
+
+import subprocess
+
+import pytest
+from test_judging import NAMES, SUITE
+from workspace import DROPS_LAST, TESTS, bare_venv
+
+from goldens.cli import main
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory):
+    python = bare_venv(tmp_path_factory.mktemp("bare"))
+    assert subprocess.run([python, "-c", "import goldens"], capture_output=True).returncode == 1
+    return python
+
+
+def script(python, folder):
+    return subprocess.run([python, folder / "repro.py"], capture_output=True, text=True, cwd="/")
+
+
+def test_a_faulty_kernel_from_a_run_and_then_a_right_one(small, python):
+    small.replay(small.impl("torch.sum", DROPS_LAST), code=1)
+    small.run("repro", "small/sum[rows=4]", "--run", "run.jsonl", "-o", "bug")
+    done = script(python, small.path / "bug")
+    assert done.returncode == 1 and "4 of 4 elements are wrong" in done.stdout
+    assert len((small.path / "bug/repro.py").read_text().splitlines()) < 25
+    small.run("repro", "small/sum[rows=4]", "--device", "cpu", "-o", "bug")
+    assert script(python, small.path / "bug").returncode == 0
+    assert "name one of them" in small.run("repro", "small/sum", code=2).text
+    assert "is not a repro" in small.run("repro", "small/fill", "-o", "golden_store", code=2).text
+
+
+def test_every_kind_of_verdict(empty, python):
+    empty.recorded("pairs.py", SUITE)
+    for name in NAMES:
+        assert (
+            main(["repro", f"pairs/{name}", "--device=cpu", f"--store={empty.store}", f"--out={empty.path / name}"])
+            == 0
+        )
+    # One import of torch, and a fork for each script.
+    driver = """if True:
+        import os, runpy, sys, torch
+        for name in sys.argv[1:]:
+            if not os.fork():
+                sys.path.insert(0, name)
+                sys.argv = [name]
+                runpy.run_path(f"{name}/repro.py")
+            print("exit", name, os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
+    """
+    done = subprocess.run([python, "-c", driver, *NAMES], cwd=empty.path, capture_output=True, text=True)
+    exits = [line for line in done.stdout.splitlines() if line.startswith("exit")]
+    assert exits == [f"exit {name} {int(name.startswith('bad'))}" for name in NAMES], done.stdout + done.stderr
+    assert done.stdout.count("FAIL pairs/") == sum(name.startswith("bad") for name in NAMES) - 1  # one just raises
+
+
+def test_a_bug_that_needs_earlier_calls(empty, python):
+    empty.recorded("bugs.py", (TESTS / "inputs/compiler_bugs.py").read_bytes(), "bugs/reuse_*")
+    for mode, code in (("dynamic", 1), ("compiled", 0)):
+        empty.run("repro", "bugs/reuse_3", "--device", "cpu", "--mode", mode, "-o", mode)
+        done = script(python, empty.path / mode)
+        assert done.returncode == code and ("FAIL" if code else "PASS") in done.stdout, done.stderr

@@ -1,0 +1,90 @@
+import json
+from collections import Counter
+
+import h5py
+import hdf5plugin  # noqa: F401
+import numpy as np
+from workspace import SCALAR_KERNELS, SHIPPED, STAND_IN, snapshot
+
+import goldens
+
+FROM_SHIPPED = ("--store", SHIPPED)
+
+
+def test_has_the_core_and_edge_cases_within_its_size(empty):
+    core = Counter(name.partition("/")[0] for name in empty.listed(*FROM_SHIPPED, "--tag", "core"))
+    assert core == {"sum": 5, "addmm": 1, "cummin": 10, "argsort": 14, "fill": 88}
+    assert len(empty.listed(*FROM_SHIPPED, "--tag", "edge")) >= 400
+    assert sum(path.stat().st_size for path in SHIPPED.rglob("*") if path.is_file()) <= 15e6
+    assert "fill/huge" not in empty.listed(*FROM_SHIPPED)
+    assert list(empty.listed(*FROM_SHIPPED, "--tag", "huge")) == ["fill/huge"]
+
+
+def test_is_complete_and_sound(empty):
+    empty.run("record", "--check", *FROM_SHIPPED)
+    empty.run("verify", *FROM_SHIPPED)
+    assert "would delete 0 files" in empty.run("gc", "--dry-run", *FROM_SHIPPED).out
+
+
+def test_core_passes_in_both_modes_and_leaves_the_store_alone(empty):
+    before = snapshot(SHIPPED)
+    done = empty.replay(*FROM_SHIPPED, "--tag", "core", mode="eager,compiled", jobs=2)
+    assert Counter((it["mode"], it["status"]) for it in done.results) == {
+        ("eager", "pass"): 118,
+        ("compiled", "pass"): 118,
+    }
+    assert done.of("axes[dim=0]", "compiled")["kernels"] == "generated"
+    assert done.of("rank6[dim=4]", "compiled")["kernels"] == "eager"
+    assert "passed by index" in done.of("named", "eager")["notes"][0]
+    assert snapshot(SHIPPED) == before
+
+
+def test_edge_passes_eagerly_with_other_cpu_kernels(empty):
+    done = empty.replay(*FROM_SHIPPED, "--tag", "edge", env=SCALAR_KERNELS)
+    assert {result["status"] for result in done.results} == {"pass"}
+
+
+def test_known_inductor_bugs_are_still_bugs(empty):
+    names = [
+        "addmm/ignored_bias[dtype=float32,*rows=1,k=5]",
+        "fill/layout[dtype=int8,layout=expanded]",
+        "sum/out[dtype=float32*",
+    ]
+    assert empty.replay(*FROM_SHIPPED, *names, mode="compiled").statuses() == {
+        "ignored_bias[dtype=float32,beta=0,rows=1,k=5]": "pass",
+        "ignored_bias[dtype=float32,beta=0.0,rows=1,k=5]": "xfail",
+        "layout[dtype=int8,layout=expanded]": "xfail",
+        "out[dtype=float32,out=plain]": "pass",
+        "out[dtype=float32,out=resized]": "skip",
+        "out[dtype=float32,out=stepped]": "skip",
+        "out[dtype=float32,out=transposed]": "skip",
+    }
+
+
+def test_the_stand_in_npu_passes_and_says_what_it_is(empty):
+    done = empty.replay(*FROM_SHIPPED, "--tag", "core", device="npu", env=STAND_IN)
+    assert Counter(it["status"] for it in done.results) == {"pass": 118}
+    assert "stand-in" in done.lines[0]["environment"]["stand_in"] and "stand-in" in done.out
+    assert done.of("split_k")["switches"]["jit_compile"] == "on"
+    some = ["sum/rows[shape=8x32]", "cummin/square_out", "argsort/defaults", "fill/scalar[dtype=float16,start=3,*"]
+    done = empty.replay(*FROM_SHIPPED, *some, device="npu", mode="compiled", env=STAND_IN)
+    assert Counter(it["status"] for it in done.results) == {"pass": 9}
+
+
+def test_stock_h5py_reads_every_dataset(empty):
+    for case in empty.listed(*FROM_SHIPPED).values():
+        with h5py.File(SHIPPED / case["file"]) as file:
+            about = json.loads(file.attrs["goldens"])
+            assert about["hash"] == case["hash"]
+            shapes = {name: file[name][()].shape for name in file}
+            for index, tensor in enumerate(about.get("tensors", [])):
+                assert shapes[f"tensor{index}"] == tuple(tensor["shape"])
+
+
+def test_the_addmm_golden_is_the_float32_product_rounded_back(empty):
+    tensors = goldens.load("addmm/split_k", store=SHIPPED)
+    bias, left, right = (tensors[f"args[{index}]"] for index in range(3))
+    wanted = left[:4].astype(np.float64) @ right.astype(np.float64) + bias
+    with h5py.File(SHIPPED / empty.listed(*FROM_SHIPPED, "addmm/split_k")["addmm/split_k"]["file"]) as file:
+        assert file["tensor0"].dtype == np.float16
+        np.testing.assert_allclose(file["tensor0"][:4], wanted, rtol=1e-3, atol=1e-3)

@@ -1,0 +1,135 @@
+"""Each way for a replay to go wrong gets its own status, costs one case, and never exits 0."""
+
+import pytest
+from workspace import SMALL, flip_bit
+
+BY_ROWS = """
+[[case]]
+name = "sum"
+op = "torch.sum"
+matrix = { rows = [1, 2, 3, 4, 5, 6] }
+args = [{ shape = ["$rows", 8], dtype = "float32", uniform = [1, 2] }, 1]
+"""
+
+
+def by_rows(done):
+    return [status for _, status in sorted(done.statuses().items())]
+
+
+def test_one_run_with_every_kind_of_kernel(empty):
+    kernel = """
+        import os, time
+        def kernel(x, dim):
+            {2: lambda: 1 / 0, 3: os.abort, 4: lambda: time.sleep(600), 6: lambda: os._exit(0)}.get(len(x), int)()
+            return x.sum(dim) + (len(x) == 1)
+    """
+    empty.recorded("s.toml", BY_ROWS)
+    done = empty.replay(empty.impl("torch.sum", kernel), "--timeout", 3, code=1)
+    assert by_rows(done) == ["fail", "error", "crash", "timeout", "pass", "crash"]
+    assert "ZeroDivisionError" in done.of("sum[rows=2]")["message"]
+    assert "SIGABRT" in done.of("sum[rows=3]")["message"]
+    assert [line["type"] for line in done.lines] == ["header", *["result"] * 6, "footer"]
+
+
+def test_a_late_crash_is_blamed_on_the_earlier_cases(empty):
+    kernel = """
+        import os
+        seen = []
+        def kernel(x, dim):
+            if 2 in seen:
+                os.abort()
+            seen.append(len(x))
+            return x.sum(dim)
+    """
+    empty.recorded("s.toml", BY_ROWS)
+    done = empty.replay(empty.impl("torch.sum", kernel), code=1)
+    assert by_rows(done) == ["pass"] * 6
+    (incident,) = [line for line in done.lines if line["type"] == "incident"]
+    assert incident["suspects"] == ["s/sum[rows=2] (eager)", "s/sum[rows=1] (eager)"]
+    empty.run("report", "run.jsonl", "--junit", "run.xml", code=1)
+    assert 'errors="1"' in (empty.path / "run.xml").read_text()
+
+
+def test_a_kernel_that_writes_nothing_does_not_inherit_an_answer(empty):
+    twins = "".join(BY_ROWS.replace('"sum"', f'"{name}"').replace("[1, 2, 3, 4, 5, 6]", "[4, 5000]") for name in "ab")
+    kernel = """
+        seen = set()
+        def kernel(x, dim):
+            first = len(x) not in seen
+            seen.add(len(x))
+            return x.sum(dim) if first else torch.empty(len(x))
+    """
+    empty.recorded("s.toml", twins)
+    done = empty.replay(empty.impl("torch.sum", kernel), code=1)
+    assert by_rows(done) == ["pass", "pass", "fail", "fail"]
+    assert "never written" in done.out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "advice"),
+    [
+        (["smal"], "did you mean 'small'"),
+        (["small/sum", "nothing*"], "nothing is selected by 'nothing*'"),
+        (["--tag", "add"], "did you mean 'adds'"),
+        (["--baseline", "mian"], "did you mean 'main'"),
+        (["--device", "npu"], "--device cpu"),
+        (["--device", "cuda"], "--device cpu"),
+        (["--device", "gpu"], "unknown device"),
+        (["--mode", "compield"], "did you mean 'compiled'"),
+        (["--mode", "compiled", "--backend", "npu"], "install torch_npu"),
+        (["--impl", "torch.summ=k.py:kernel"], "did you mean 'torch.sum'"),
+        (["--impl", "torch.sum=k.py:kernal"], "did you mean 'kernel'"),
+        (["--impl", "torch.sum=absent.py:kernel"], "cannot read absent.py"),
+        (["--import", "absent_extension"], "PYTHONPATH"),
+        (["--shard", "4/3"], "I/N"),
+        (["--shard", "9/9"], "use fewer"),
+        (["--store", "nowhere"], "goldens init"),
+        (["--out", "golden_store/cases/small.toml"], "not a run file"),
+    ],
+)
+def test_what_cannot_be_checked_exits_2_and_says_what_to_do(small, arguments, advice):
+    small.write("k.py", "def kernel(x, dim): return x.sum(dim)")
+    assert advice in small.replay(*arguments, code=2, env={"CUDA_VISIBLE_DEVICES": ""}).text
+
+
+def test_unusable_goldens_exit_2_and_no_policy_excuses_them(small):
+    small.golden("small/cummin").unlink()
+    flip_bit(small.golden("small/sum[rows=4]"))
+    small.golden("small/sum[rows=40]").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\n")
+    small.suite(
+        "small.toml", SMALL.replace("0.8]", "0.9]") + BY_ROWS.replace('"sum"', '"new"').replace(", 2, 3, 4, 5, 6", "")
+    )
+    small.policy("[[skip]]\nreason = 'all'\n[[xfail]]\nreason = 'all'")
+    done = small.replay(code=2)
+    assert done.statuses() == {
+        "cummin": "missing",
+        "sum[rows=4]": "corrupt",
+        "sum[rows=40]": "corrupt",
+        "fill": "stale",
+        "new[rows=1]": "missing",
+    }
+    assert "git lfs pull" in done.of("sum[rows=40]")["message"]
+    assert all("goldens record" in done.of(name)["message"] for name in ("cummin", "sum[rows=4]", "fill"))
+    assert "3 problems" in small.run("verify", code=2).out
+    small.run("record")
+    small.run("verify")
+
+
+def test_a_manifest_line_that_points_at_another_golden_is_refused(small):
+    manifest = small.store / "baselines/main/small.jsonl"
+    manifest.write_text(manifest.read_text().replace('"outputs":"', '"outputs":"0', 1))
+    assert small.replay(code=2).statuses()["cummin"] == "corrupt"
+    assert "does not match its manifest line" in small.run("verify", code=2).text
+
+
+def test_a_case_file_that_lost_cases_is_noticed(small):
+    small.suite("small.toml", SMALL[: SMALL.rindex("[[case]]")])
+    assert "small/fill: recorded, but in no case file" in small.replay().text
+    small.run("record", "--check", code=1)
+
+
+@pytest.mark.parametrize("variable", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"])
+def test_a_disabled_compiler_is_an_error(small, variable):
+    done = small.replay(mode="compiled", env={variable: "1"}, code=1)
+    assert set(done.statuses().values()) == {"error"}
+    assert f"{variable}" in done.of("fill")["message"]

@@ -1,0 +1,57 @@
+"""Records PyTorch's OpInfo samples with vector kernels, and replays them with scalar ones: a second, right CPU.
+
+Whatever does not pass is a false alarm or a difference between the two sets of kernels. With --compiled it also
+replays a sample, spread over the ops, under inductor.
+"""
+
+import argparse
+import itertools
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from pathlib import Path
+
+from support import SCALAR_KERNELS, goldens, listed, replay
+
+
+def spread(cases, count):
+    """One case of each op, from the middle of its samples; then a second of each, and so on."""
+    by_op = defaultdict(list)
+    for case in cases:
+        by_op[case["op"]].append(case["case"])
+    rotated = (names[len(names) // 2 :] + names[: len(names) // 2] for names in by_op.values())
+    return [name for turn in itertools.zip_longest(*rotated) for name in turn if name][:count]
+
+
+def summarise(title, results):
+    counts = Counter(result["status"] for result in results)
+    wrong = [result for result in results if result["status"] not in ("pass", "skip")]
+    print(f"{title}: {dict(counts)}; {100 * len(wrong) / len(results):.3f}% do not pass")
+    for result in sorted(wrong, key=lambda result: result["case"]):
+        print(f"  {result['status']} {result['case']}: {result['message'].splitlines()[0][:220]}")
+    return len(wrong) / len(results)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other arguments go to `goldens opinfo`.")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--compiled", type=int, default=0, metavar="N", help="how many cases to compile")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work here, and reuse what is here already")
+    options, for_opinfo = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = options.keep or Path(scratch)
+        store = folder / "store"
+        if not store.exists():
+            goldens("init", "--empty", "--store", store)
+            print(goldens("opinfo", "--store", store, "--suite=opinfo", "--dtype", options.dtype, *for_opinfo))
+        print(goldens("record", "--store", store).splitlines()[-1], flush=True)
+        scalar = replay(store, folder / "scalar.jsonl", "--device=cpu", "--mode=eager", env=SCALAR_KERNELS)
+        share = summarise(f"{options.dtype}, scalar kernels", scalar)
+        if options.compiled:
+            names = spread(listed(store), options.compiled)
+            summarise("compiled", replay(store, folder / "compiled.jsonl", "--device=cpu", "--mode=compiled", *names))
+    return int(share > 0.001)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

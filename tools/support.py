@@ -1,0 +1,40 @@
+"""What the scripts in this folder share."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+STORE = ROOT / "golden_store"
+GOLDENS = [sys.executable, "-m", "goldens"]
+SCALAR_KERNELS = {"ATEN_CPU_CAPABILITY": "default"}
+
+
+def goldens(*arguments, allow=(0,), env=None, command=GOLDENS):
+    """Run a command and give its output. Any exit status outside `allow` ends the script."""
+    line = [*command, *map(str, arguments)]
+    done = subprocess.run(line, env={**os.environ, **(env or {})}, capture_output=True, text=True)
+    if done.returncode not in allow:
+        sys.exit(f"{' '.join(line)} exited {done.returncode}\n{done.stdout[-4000:]}{done.stderr[-4000:]}")
+    return done.stdout
+
+
+def results(run_file):
+    with open(run_file, encoding="utf-8") as file:
+        return [line for line in map(json.loads, file) if line["type"] == "result"]
+
+
+def replay(store, run_file, *arguments, env=None):
+    goldens("replay", "--store", store, "--out", run_file, *arguments, allow=(0, 1), env=env)
+    return results(run_file)
+
+
+def listed(store, *arguments):
+    return [json.loads(line) for line in goldens("list", "--json", "--store", store, *arguments).splitlines()]
+
+
+def print_table(heading, rows):
+    for row in (heading, ["---"] * len(heading), *rows):
+        print("| " + " | ".join(map(str, row)) + " |")
