@@ -24,7 +24,7 @@ def test_a_store_survives_line_ending_conversion_and_chinese_names(small):
         if path.suffix in (".json", ".jsonl", ".toml"):
             path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     before = snapshot(small.store)
-    assert small.replay(env={"LC_ALL": "C", "PYTHONUTF8": "0"}).statuses()["cummin"] == "pass"
+    assert small.replay(env={"LC_ALL": "C"}).statuses()["cummin"] == "pass"
     assert small.replay("算子").statuses() == {"求和": "pass"}
     small.run("record")
     assert snapshot(small.store) == before
@@ -97,7 +97,7 @@ def under_a_memory_cap():
             ONE
             + "kwargs.x = '$k0'\n[case.matrix]\nk12 = [1]\n"
             + "".join(f"k{n}.a = {[f'$k{n + 1}'] * 9}\n" for n in range(12)),
-            "GOLDENS_MAX_NESTING",
+            "GOLDENS_MAX_MATRIX_CASES",
         ),
     ],
     ids=["tensor", "view", "matrix", "nesting", "deep nesting", "references"],

@@ -45,7 +45,7 @@ pair("ok_median_ties", lambda x: x.median(1), lambda x: [it[:, 16] for it in las
 pair("ok_signs", lambda x: torch.linalg.svd(x, full_matrices=False), resigned, X)
 pair("ok_flip_up", lambda x: on_the_edge(x, 0), lambda x: on_the_edge(x, 1), uniform((99,), "float32", 1, 2))
 pair("ok_flip_down", lambda x: on_the_edge(x, 0), lambda x: on_the_edge(x, -1), uniform((99,), "float32", 1, 2))
-pair("ok_floor", lambda x: (x * 0.1).floor(), lambda x: (x / 10 * (1 - 1e-7)).floor(), integers((99,), "float32", 1, 99))
+pair("ok_floor", lambda x: x.log().exp().floor(), lambda x: (x * (1 - 1e-7)).floor(), integers((99,), "float32", 1, 99))
 pair("ok_fused", lambda x: x.exp() * x + x, lambda x: (x.float().exp() * x + x).half(), normal((999,), "float16"))
 pair("ok_complex", lambda x: x.sum(1), lambda x: x.flip(1).sum(1), normal((8, 999), "complex64"))
 pair("ok_double", lambda x: x.mean(1), lambda x: x.flip(1).cumsum(1)[:, -1] / 999, normal((8, 999), "float64"))

@@ -54,7 +54,7 @@ def test_a_tolerance_replaces_the_budget(small, rule, status):
 def test_a_profile_passes_a_defensible_design_and_a_failure_names_it(empty):
     suite = f"""
         import sys
-        sys.path.append({str(TESTS / "inputs")!r})
+        sys.path.insert(0, {str(TESTS / "inputs")!r})
         import torch, kernels
         from goldens import Case, normal, uniform
 
@@ -82,7 +82,7 @@ def test_a_profile_passes_a_defensible_design_and_a_failure_names_it(empty):
     strict = empty.replay(code=1)
     profiles = sorted(set(strict.statuses()) - {"faulty"})
     for name in profiles:
-        assert f"profile '{name}' would have passed" in strict.of(name)["notes"][0]
+        assert f"'{name}'" in strict.of(name)["notes"][0].partition("would have passed")[0]
     assert "notes" not in strict.of("faulty")
     empty.policy(f"[[profile]]\nreason = 'by design'\nallow = {profiles}")
     assert empty.replay(code=1).statuses() == {"faulty": "fail", **dict.fromkeys(profiles, "pass")}

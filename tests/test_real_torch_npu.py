@@ -67,7 +67,8 @@ def falls_back(x, dim):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    if not (BUILD / "ready").exists():
+    ready, sources = BUILD / "ready", (TESTS / "fake_driver").iterdir()
+    if not ready.exists() or any(source.stat().st_mtime > ready.stat().st_mtime for source in sources):
         subprocess.run([TESTS / "fake_driver/build.sh", sys.executable, BUILD], check=True)
     without_cann = Workspace(tmp_path_factory.mktemp("npu"), BUILD / "venv/bin/python")
     without_cann.recorded("s.toml", SUITE)

@@ -27,12 +27,16 @@ GROUPS = {"exact ops": ("argsort", "cummin", "fill_"), "sum and addmm": ("sum", 
 TARGETS = {"exact ops": 100, "sum and addmm": 98, "other functions": 90}
 CHECKS = ("goldens", "assertRtolEqual", "assert_close")
 TABLES = {"legitimate": kernels.LEGITIMATE, "faulty": kernels.FAULTY}
+# Listed as legitimate, but it gives NaN for exp of either infinity. On that input it is scored as the fault it is.
+WRONG_ON = {("exp", "degree_6"): "nonfinite"}
 
 # The kinds of explanation that are true of each fault. Any other would send its author the wrong way.
 HALF = {"half_precision"}
 TRUE_OF = defaultdict(
     set,
     tail_unwritten={"tail", "row", "zeros", "unwritten"},
+    drop_tail_tile={"zeros"},
+    large_index_off_by_one={"large_values"},
     ignores_stable={"swapped_ties"},
     first_tie_wins={"swapped_ties"},
     **dict.fromkeys(("accumulate_fp16", "accumulate_bf16", "value_through_fp16", "value_through_bf16"), HALF),
@@ -77,7 +81,7 @@ def through_replay(store, folder, ops):
     verdicts = {}
     for turn in range(max(map(len, queues.values()))):
         chosen = {op: queue[turn] for op, queue in queues.items() if turn < len(queue)}
-        lines = [f"import sys; sys.path.append({str(Path(kernels.__file__).parent)!r}); import kernels"]
+        lines = [f"import sys; sys.path.insert(0, {str(Path(kernels.__file__).parent)!r}); import kernels"]
         lines += [
             f"{short(op)} = kernels.{kind.upper()}[{short(op)!r}][{name!r}]" for op, (kind, name) in chosen.items()
         ]
@@ -101,7 +105,7 @@ def runs_of(case, definition, store):
         result = kernel(*args, **definition.kwargs)
         return list(result) if isinstance(result, tuple) else [result]
 
-    right = []
+    right = [run(kernels.OPS[short(case["op"])])]  # torch's own kernel is a legitimate one
     for kind, table in TABLES.items():
         for name, kernel in table[short(case["op"])].items():
             try:
@@ -141,6 +145,7 @@ def main():
             group = next((group for group, ops in GROUPS.items() if op in ops), "other functions")
             for kind, name, customary in runs_of(case, definitions[case["case"]], store):
                 result = verdicts[case["case"], kind, name]
+                kind = "faulty" if f"[{WRONG_ON.get((op, name))}," in case["case"] else kind
                 totals[group, kind] += 1
                 for check, passed in zip(CHECKS, [result["status"] == "pass", *customary]):
                     failed[group, kind, check] += not passed

@@ -39,7 +39,17 @@ int aclrtCreateStreamWithConfig(void **stream, unsigned priority, unsigned flags
 int aclrtSynchronizeDevice(void) { return 0; }
 int aclrtSynchronizeDeviceWithTimeout(int milliseconds) { return 0; }
 
-int aclopCompileAndExecute(const char *op) { return setting("FAKE_OP_ERR", 0); }
+typedef struct { void *data; size_t size; } Buffer;
+Buffer *aclCreateDataBuffer(void *data, size_t size) { return memcpy(malloc(sizeof(Buffer)), &(Buffer){data, size}, sizeof(Buffer)); }
+int aclDestroyDataBuffer(Buffer *buffer) { free(buffer); return 0; }
+
+/* A format cast moves the bytes as they are, so that a tensor in an internal format can be read back. */
+int aclopCompileAndExecute(const char *op, int input_count, void *input_kinds, Buffer **inputs,
+                           int output_count, void *output_kinds, Buffer **outputs) {
+  if (!strcmp(op, "Identity") || !strcmp(op, "TransData"))
+    memmove(outputs[0]->data, inputs[0]->data, inputs[0]->size < outputs[0]->size ? inputs[0]->size : outputs[0]->size);
+  return setting("FAKE_OP_ERR", 0);
+}
 size_t aclGetCompileoptSize(int option) { return 8; }
 int aclGetCompileopt(int option, char *value, size_t size) { strcpy(value, "disable"); return 0; }
 int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return 0; }

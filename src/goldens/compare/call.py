@@ -111,7 +111,7 @@ def judge_tensors(
         if score > 1:
             failed.append(expected)
             verdict.wrong[tensor.name] = arrays[tensor.name]
-            verdict.failures.append(failures.of_values(expected, arrays, finding, before.get(tensor.name)))
+            verdict.failures.append(failures.of_values(expected, arrays, finding, before))
     if failed and not leniency.tolerance:
         verdict.hint = _profile_hint(failed, arrays, leniency)
     return verdict
@@ -125,11 +125,12 @@ def _judge(expected: rules.Expected, arrays: Mapping[str, Array], leniency: rule
 
 
 def _profile_hint(failed: list[rules.Expected], arrays: Mapping[str, Array], leniency: rules.Leniency) -> str:
-    for profile in PROFILES:
+    def passes_under(profile: str) -> bool:
         wider = replace(leniency, profiles=leniency.profiles | {profile})
-        if wider != leniency and all(_judge(expected, arrays, wider).score <= 1 for expected in failed):
-            return f"the precision profile '{profile}' would have passed this; see [[profile]] in policy.toml"
-    return ""
+        return wider != leniency and all(_judge(expected, arrays, wider).score <= 1 for expected in failed)
+
+    names = " or ".join(map(repr, filter(passes_under, PROFILES)))
+    return names and f"the precision profile {names} would have passed this; see [[profile]] in policy.toml"
 
 
 def _before(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Input]) -> dict[str, Array]:

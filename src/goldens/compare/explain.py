@@ -1,7 +1,7 @@
 """What a tensor's wrong elements have in common. Each test demands a pattern that chance would hardly make."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -17,13 +17,15 @@ _LOG_CHANCE = math.log(1e-6)
 Explanation = tuple[str, str]
 
 
-def explain(expected: rules.Expected, found: Array, wrong: Array, before: Array | None) -> dict[str, str]:
-    """Sentences by kind: unwritten, zeros, swapped_ties, factor, half_precision, tail, row and stride."""
+def explain(expected: rules.Expected, found: Array, wrong: Array, inputs: Mapping[str, Array]) -> dict[str, str]:
+    """At most one cause and one place, by kind. `inputs` are as the call found them."""
     with np.errstate(all="ignore"):
-        cause = next(_causes(expected, found, wrong, before), None)
-        # These two go wrong wherever the input happens to trigger them, so their places say nothing.
-        by_data = cause is not None and cause[0] in ("swapped_ties", "half_precision")
+        cause = next(_causes(expected, found, wrong, inputs.get(expected.name)), None)
+        # These go wrong wherever the input happens to trigger them, so their places say nothing.
+        by_data = cause is not None and cause[0] in ("swapped_ties", "half_precision", "large_values")
         place = None if by_data or not _visible_everywhere(expected, found, wrong) else next(_places(wrong), None)
+        if place and place[0] == "row" and not all(np.isfinite(values).all() for values in inputs.values()):
+            place = None  # more likely the row with the NaN
     return dict(filter(None, (cause, place)))
 
 
@@ -34,15 +36,33 @@ def _causes(expected: rules.Expected, found: Array, wrong: Array, before: Array 
         yield "unwritten", "the wrong elements were never written: they hold the pattern that fills fresh memory"
     if before is not None and before.shape == found.shape and same(before[wrong], got, inexact).all():
         yield "unwritten", "the wrong elements were never written: they hold what they held before the call"
-    if expected.rule == "ties" and expected.params["promised"]:
-        any_tie = rules.Leniency(profiles=frozenset({"any_tie"}))
-        if expected.params["role"] == "indices" and rules.judge(expected, {expected.name: found}, any_tie).score <= 1:
-            yield "swapped_ties", "every wrong index points at an equal key: only ties are broken differently"
-    if got.size >= 4 and not raw_bytes(got).any():
+    if _only_ties_differ(expected, found):
+        yield "swapped_ties", "every wrong index points at an equal key: only ties are broken differently"
+    if got.size >= 4 and not raw_bytes(got).any() and np.isfinite(wanted).all():
         yield "zeros", "the wrong elements are all zero"
+    if got.dtype.kind in "iu" and got.size >= 8:
+        smallest = int(np.abs(widen(wanted)).min())
+        floor = 1 << smallest.bit_length() >> 1
+        slightly = (np.abs(widen(got) - widen(wanted)) <= np.abs(widen(wanted)) / 128).all()
+        if floor >= 256 and slightly and got.size >= np.count_nonzero(np.abs(widen(expected.values)) >= floor) / 8:
+            yield "large_values", f"only values of {floor:,} or more are wrong, and slightly: low bits were lost"
     if inexact and "complex" not in expected.dtype:
         yield from _half_precision(expected, found)
         yield from _constant_factor(expected, widen(got), widen(wanted), found.size)
+
+
+def _only_ties_differ(expected: rules.Expected, found: Array) -> bool:
+    if expected.rule != "ties" or not expected.params["promised"] or expected.params["role"] != "indices":
+        return False
+    if rules.judge(expected, {expected.name: found}, rules.Leniency(profiles=frozenset({"any_tie"}))).score > 1:
+        return False
+    if not expected.params["scan"]:
+        return True
+    # Among equal keys any earlier index is a tie, so it must be the scan's other convention: the first.
+    axis, indices = expected.params["axis"], found.reshape(expected.params["shape"])
+    picked = np.moveaxis(np.take_along_axis(expected.fact("keys"), indices, axis), axis, 0)
+    steady = same(picked[1:], picked[:-1], picked.dtype.name in FORMATS, any_zero=True)
+    return not np.diff(np.moveaxis(indices, axis, 0), axis=0)[steady].any()
 
 
 def _half_precision(expected: rules.Expected, found: Array) -> Iterator[Explanation]:

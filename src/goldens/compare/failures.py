@@ -13,7 +13,9 @@ from goldens.model.results import HISTOGRAM_EDGES, Failure
 _MAP_ROWS, _MAP_COLUMNS = 16, 64
 
 
-def of_values(expected: Expected, arrays: Mapping[str, Array], finding: Finding, before: Array | None) -> Failure:
+def of_values(
+    expected: Expected, arrays: Mapping[str, Array], finding: Finding, inputs: Mapping[str, Array]
+) -> Failure:
     found = arrays[expected.name]
     wrong = (finding.scores > 1).reshape(found.shape)
     worst = int(finding.scores.argmax())
@@ -21,7 +23,7 @@ def of_values(expected: Expected, arrays: Mapping[str, Array], finding: Finding,
     if failure.count:
         problem = finding.problem or "are wrong"
         failure.message = f"{failure.count:,} of {failure.total:,} elements {problem}; {_worst(failure)}"
-        failure.explanations = {} if finding.problem else explain(expected, found, wrong, before)
+        failure.explanations = {} if finding.problem else explain(expected, found, wrong, inputs)
     else:
         direction = "away from" if finding.bias > 0 else "toward"
         failure.message = (

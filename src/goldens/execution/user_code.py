@@ -47,16 +47,16 @@ def function(source: Source, name: str) -> Operator:
 def kernel(given: Kernel) -> Operator:
     """Like a script, a kernel's file may import its neighbours."""
     if (folder := os.path.dirname(given.source.path)) not in sys.path:
-        sys.path.append(folder)
+        sys.path.insert(0, folder)
     return function(given.source, given.function)
 
 
 def import_extension(name: str) -> None:
     """A module on the path or in the current folder, or a Python file."""
+    folder = os.getcwd()
     if name.endswith(".py"):
         folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
-        sys.path.append(folder)
-    sys.path.append(os.getcwd())
+    sys.path.insert(0, folder)
     try:
         importlib.import_module(name)
     except Exception as error:

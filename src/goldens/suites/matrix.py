@@ -21,7 +21,7 @@ def expand(table: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
     for combination in itertools.product(*axes.values()):
         suffix = ",".join(f"{key}={label}" for key, (label, _) in zip(axes, combination))
         chosen = {key: value for key, (_, value) in zip(axes, combination)}
-        yield f"[{suffix}]" if axes else "", _substitute(fields, chosen, depth)
+        yield f"[{suffix}]" if axes else "", _substitute(fields, chosen, depth, itertools.count())
 
 
 def _axes(table: Mapping[str, Any]) -> dict[str, list[tuple[str, Any]]]:
@@ -44,7 +44,10 @@ def _label(value: Any) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _substitute(value: Any, chosen: Mapping[str, Any], depth: int) -> Any:
+def _substitute(value: Any, chosen: Mapping[str, Any], depth: int, made: Iterator[int], copied: bool = False) -> Any:
+    """`made` counts what references copy in, since values that refer to each other multiply."""
+    if copied and (count := next(made)) % 1000 == 999:
+        limits.MATRIX_CASES.check(count, "the number of values that the matrix puts into one case")
     if depth < 0:
         limits.NESTING.check(limits.NESTING.value + 1, "the depth of nesting")
     if isinstance(value, str):
@@ -52,12 +55,12 @@ def _substitute(value: Any, chosen: Mapping[str, Any], depth: int) -> Any:
             return value
         # A matrix value may refer to the other axes, though not back to its own.
         others = {key: item for key, item in chosen.items() if key != value[1:].partition(".")[0]}
-        return _substitute(_look_up(value[1:], chosen), others, depth - 1)
+        return _substitute(_look_up(value[1:], chosen), others, depth - 1, made, copied=True)
     if isinstance(value, list):
-        return [_substitute(item, chosen, depth - 1) for item in value]
+        return [_substitute(item, chosen, depth - 1, made, copied) for item in value]
     if not isinstance(value, dict) or list(value) == ["string"]:
         return value
-    table = {key: _substitute(item, chosen, depth - 1) for key, item in value.items()}
+    table = {key: _substitute(item, chosen, depth - 1, made, copied) for key, item in value.items()}
     merged = table.pop("use", [])
     for part in merged if isinstance(merged, list) else [merged]:
         if not isinstance(part, dict):

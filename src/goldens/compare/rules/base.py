@@ -71,6 +71,10 @@ class Format(NamedTuple):
         exponent = np.frexp(np.clip(magnitude, 2.0**self.min_exponent, self.largest))[1]
         return np.ldexp(1.0, exponent - 1 - self.fraction_bits)
 
+    def round(self, values: Array) -> Array:
+        spacing = self.ulp(np.abs(values))
+        return np.rint(values / spacing) * spacing
+
 
 _SINGLE = Format(23, -126, float(np.finfo(np.float32).max))
 _DOUBLE = Format(52, -1022, float(np.finfo(np.float64).max))

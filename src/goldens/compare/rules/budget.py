@@ -1,7 +1,7 @@
 """Error budgets around a float64 centre: derived for sums and products, calibrated for other functions."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -37,11 +37,15 @@ def _sum_budget(expected: Expected, size: Array, part: slice, profiles: frozense
     return budget
 
 
+def spread_factor(terms: int) -> float:
+    return max(16, 4 * math.sqrt(terms))
+
+
 def _calibrated_budget(expected: Expected, size: Array, part: slice, profiles: frozenset[str]) -> Array:
     form, unit, terms = FORMATS[expected.dtype], expected.param("unit"), expected.param("terms")
     spread = _column(expected, "spread", part)
     scale = size + expected.param("floor")
-    budget = max(16, 4 * math.sqrt(terms)) * (spread + unit * scale)
+    budget = spread_factor(terms) * (spread + unit * scale)
     if expected.param("rounds_inside"):
         budget += 8 * _column(expected, "rounding", part)
     if expected.param("rounds_product"):
@@ -95,14 +99,54 @@ def _scores(got: Array, centre: Array, rounding: Array, budget: Array, form: For
     return scores
 
 
+def _nearer_centre(expected: Expected, got: Array, centre: Array, budget: Array, part: slice) -> Array:
+    """A right kernel may round its product to the output's dtype before it adds the bias. That is a second centre."""
+    form, addend = FORMATS[expected.dtype], _column(expected, "addend", part)
+    lowest, highest = form.round(centre - addend - budget), form.round(centre - addend + budget)
+    second = np.clip(form.round(got - addend), lowest, highest) + addend
+    return np.where(np.abs(got - second) < np.abs(got - centre), second, centre)
+
+
+class _Lean:
+    """Whether errors that each fit their budget point the same way."""
+
+    def __init__(self, expected: Expected) -> None:
+        self._expected = expected
+        self._count = self._outward = self._inward = 0
+        self._total = 0.0
+
+    def add(self, got: Array, centre: Array, rounding: Array, budget: Array, usable: Array, part: slice) -> None:
+        expected, size = self._expected, np.abs(centre)
+        outward = np.where(usable & (size > 0), ((got - centre) * (centre / size).conj()).real, 0)
+        half_ulp = FORMATS[expected.dtype].ulp(size) / 2
+        scale = rounding + budget
+        if expected.params.get("rounds_alone"):  # no rounding is shared, so the typical error is the measure
+            scale = scale - 6 * _column(expected, "rounding", part)
+        self._count += int(usable.sum())
+        self._total += float((outward / scale)[np.abs(outward) > half_ulp].sum())
+        if expected.params.get("rounds_once"):
+            self._outward += int((outward > half_ulp + budget).sum())
+            self._inward += int((-outward > half_ulp + budget).sum())
+
+    def score(self) -> float:
+        count, distinct = max(self._count, 1), self._expected.param("distinct")
+        average = self._total / count / (0.1 + 1.5 / math.sqrt(distinct))
+        # A float32 reduction that is rounded once has few elements on the wrong side, and as many each way.
+        chance = 5 * math.sqrt((self._outward + self._inward) / count / distinct)
+        return max(average, (self._outward - self._inward) / count / (0.01 + chance), key=abs)
+
+
 def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
     values, form = found[expected.name].reshape(-1), FORMATS[expected.dtype]
-    scores = np.empty(values.size, np.float32)
-    lean, counted = 0.0, 0
+    scores, lean = np.empty(values.size, np.float32), _Lean(expected)
     for part in chunks(values.size):
         got, centre = widen(values[part]), centre_of(expected, part)
         rounding, budget = allowance(expected, centre, part, leniency.profiles)
         share = _scores(got, centre, rounding, budget, form)
+        if "addend" in expected.facts:
+            centre = _nearer_centre(expected, got, centre, budget, part)
+            rounding, budget = allowance(expected, centre, part, leniency.profiles)
+            share = np.minimum(share, _scores(got, centre, rounding, budget, form))
         usable = np.isfinite(got) & np.isfinite(centre)
         if open_choice := sides(expected, part):
             low, high, between = widen(open_choice[0]), widen(open_choice[1]), open_choice[2]
@@ -111,16 +155,8 @@ def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Lenie
                 share = np.minimum(share, _scores(got, side, *allowance(expected, side, part, leniency.profiles), form))
             share[between & (low.real <= got.real) & (got.real <= high.real)] = 0
         scores[part] = share
-        size = np.abs(centre)
-        outward = (
-            ((got - centre) * centre.conj()).real / size if got.dtype.kind == "c" else (got - centre) * np.sign(centre)
-        )
-        leaning = usable & (size > 0) & (np.abs(outward) > form.ulp(size) / 2)
-        lean += float((outward / (rounding + budget))[leaning].sum())
-        counted += int(usable.sum())
-    limit = 0.1 + 1.5 / math.sqrt(expected.param("distinct"))
-    allowed: Callable[[int], str] = partial(_describe_allowed, expected, leniency.profiles)
-    return Finding(scores, allowed, bias=lean / max(counted, 1) / limit)
+        lean.add(got, centre, rounding, budget, usable, part)
+    return Finding(scores, partial(_describe_allowed, expected, leniency.profiles), bias=lean.score())
 
 
 def _describe_allowed(expected: Expected, profiles: frozenset[str], index: int) -> str:

@@ -11,8 +11,9 @@ import torch
 
 from goldens.arrays.content import Array
 from goldens.compare.rules.base import widen
+from goldens.compare.rules.budget import spread_factor
 from goldens.compare.rules.exact import same
-from goldens.execution.facts import aten, storing
+from goldens.execution.facts import aten, drift, storing
 from goldens.execution.facts.rerun import Arguments, Precision, Rerun, native, run_step, with_changed_inputs, working
 from goldens.execution.facts.trace import Ref, Step, Trace, bits, flat, inexact_steps
 from goldens.execution.tensors import dtype_name, is_inexact
@@ -39,9 +40,8 @@ class Calibration:
         self._generator = torch.Generator().manual_seed(seed)
         self._steps = {name: trace.behind([ref]) for name, ref in refs.items()}
         self._mean_to_variance = 0.0
-        self._centres = {
-            name: widen(it) for name, it in Rerun(trace, precision, self._watch_variance).arrays(refs).items()
-        }
+        self._terms: dict[Step, int] = {}
+        self._centres = {name: widen(it) for name, it in Rerun(trace, precision, self._watch).arrays(refs).items()}
         self._medians = {name: _median_size(centre) for name, centre in self._centres.items()}
 
     def results(self) -> dict[str, Calibrated]:
@@ -50,31 +50,43 @@ class Calibration:
         spreads = self._root_mean_square(pairs, jump=lambda name: math.sqrt(self._unit(name)))
         rounding = [name for name in self._refs if self._rounds_inside(name, plain[name])]
         roundings = self._root_mean_square(self._narrow_runs(), self._narrow_jump) if rounding else {}
+        takes_means = any(drift.takes_a_mean(step) for steps in self._steps.values() for step in steps)
+        drifted = takes_means and self._attempt(Rerun(self._trace, self._precision, drift.with_drifted_mean))
         results = {}
         for name, ref in self._refs.items():
-            dtype, inexact = dtype_name(ref.dtype), inexact_steps(self._steps[name])
-            multiplying = [step for step in inexact if step.name in aten.USES_MATRIX_UNIT]
-            relative = all(step.name in aten.RELATIVELY_ACCURATE or step.narrows for step in inexact)
-            facts = {"spread": spreads[name]}
-            if name in rounding:
-                facts["rounding"] = roundings[name]
-            if (unbiased := self._without_bias(name)) is not None:
-                facts["partial"] = np.abs(unbiased)
-            params = {
-                "unit": self._unit(name),
-                "terms": max(map(reduction_length, inexact), default=1),
-                "floor": 0.0 if relative else float(f"{self._medians[name]:.3g}"),
-                "rounds_inside": "rounding" in facts,
-                "rounds_product": "partial" in facts,
-                "product": bool(multiplying),
-                "single_product": any(
-                    is_inexact(ref.dtype) and bits(ref.dtype) == 32 for it in multiplying for ref in it.inputs
-                ),
-                "mean_to_variance": float(f"{self._mean_to_variance:.3g}"),
-            }
-            stored = {fact: storing.rounded_up(values, dtype) for fact, values in facts.items()}
-            results[name] = Calibrated(self._centres[name], params, stored)
+            dtype, centre, params = dtype_name(ref.dtype), self._centres[name], self._params(name, name in rounding)
+            sizes = {"spread": spreads[name], **({"rounding": roundings[name]} if name in rounding else {})}
+            facts = {}
+            with np.errstate(all="ignore"):
+                if drifted:
+                    moved = np.nan_to_num(np.abs(widen(drifted[name]) - centre), nan=0.0, posinf=0.0)
+                    sizes["spread"] = np.maximum(sizes["spread"], moved / spread_factor(params["terms"]))
+                if (unbiased := self._without_bias(name)) is not None:
+                    if bits(ref.dtype) < 32:
+                        facts["addend"] = storing.round_to(np.nan_to_num(centre - unbiased, posinf=0, neginf=0), dtype)
+                    if not (facts and params["product"]):  # a normalisation may round at its weight as well
+                        sizes["partial"] = np.abs(unbiased)
+            facts |= {fact: storing.rounded_up(values, dtype) for fact, values in sizes.items()}
+            results[name] = Calibrated(centre, params | {"rounds_product": "partial" in facts}, facts)
         return results
+
+    def _params(self, name: str, rounds_inside: bool) -> dict[str, Any]:
+        ref, inexact = self._refs[name], inexact_steps(self._steps[name])
+        multiplying = [step for step in inexact if step.name in aten.USES_MATRIX_UNIT]
+        operands = [it.dtype for step in multiplying for it in step.inputs if is_inexact(it.dtype)]
+        relative = all(step.name in aten.RELATIVELY_ACCURATE or step.narrows for step in inexact)
+        terms = max((self._terms.get(step, 1) for step in inexact), default=1)
+        return {
+            "unit": self._unit(name),
+            "terms": terms,
+            "floor": 0.0 if relative else float(f"{self._medians[name]:.3g}"),
+            "rounds_inside": rounds_inside,
+            "rounds_once": terms > 1 and len(inexact) == 1 and bits(ref.dtype) < 32 and not rounds_inside,
+            "rounds_alone": rounds_inside and terms == 1 and all(it.results[0].shape == ref.shape for it in inexact),
+            "product": bool(multiplying),
+            "single_product": 32 in map(bits, operands),
+            "mean_to_variance": float(f"{self._mean_to_variance:.3g}"),
+        }
 
     def _attempt(self, rerun: Rerun) -> dict[str, Array] | None:
         """None if moved inputs left the op's domain, or changed a shape."""
@@ -170,6 +182,13 @@ class Calibration:
 
         run = self._attempt(Rerun(self._trace, self._precision, unbiased))
         return run and widen(run[name])  # type: ignore[return-value]
+
+    def _watch(self, step: Step, args: Arguments) -> Any:
+        if step.rounds and (length := reduction_length(step)) > 1:
+            # Errors on equal terms grow with their number, not with its root.
+            alike = length * drift.repetition(args, length) / 20 if length > 400 else 0
+            self._terms[step] = max(length, round(alike**2))
+        return self._watch_variance(step, args)
 
     def _watch_variance(self, step: Step, args: Arguments) -> Any:
         """E[x²] over the variance is what a one-pass variance loses."""

@@ -86,6 +86,8 @@ class _Chooser:
             self.notes.append(f"the call does not run in float64, so its budget centres on a {label} run")
         for name, result in results.items():
             self._centre(name, "calibrated", result.centre, result.params, result.facts)
+            if result.params["rounds_alone"] and abs(judge(self._chosen[name], self._natives, Leniency()).bias) > 0.3:
+                self._chosen[name].params = {**self._chosen[name].params, "rounds_alone": False}  # right ones lean too
         for run in factors.resigned_runs(self._trace, refs, self._precision):
             for name in refs:
                 if self._is_outside(name, run[name]).any():
@@ -97,7 +99,7 @@ class _Chooser:
 
     def _centre(self, name: str, rule: str, centre: Array, params: dict[str, Any], facts: dict[str, Array]) -> None:
         expected = self._chosen[name]
-        expected.rule, expected.params = rule, {**params, "distinct": storing.distinct_values(centre)}
+        expected.rule, expected.params = rule, {"distinct": storing.distinct_values(centre), **params}
         if self._call.reference == "float32":
             single = Rerun(self._trace, working).arrays({name: self._refs[name]})[name]
             expected.values = storing.round_to(single, expected.dtype)

@@ -26,6 +26,7 @@ class _Terms:
     facts: dict[str, torch.Tensor]
     params: dict[str, bool] = field(default_factory=dict)
     also_right: list[torch.Tensor] = field(default_factory=list)
+    addend: torch.Tensor | None = None
 
 
 @dataclass
@@ -77,6 +78,10 @@ def derive(trace: Trace, ref: Ref) -> SumFacts | None:
         **terms.params,
     }
     facts = {name: storing.rounded_up(placed(fact), dtype) for name, fact in terms.facts.items()}
+    if terms.addend is not None:
+        facts["addend"] = storing.round_to(placed(terms.addend), dtype)
+    if step.name == "cumsum" and bits(ref.dtype) >= 32:  # the errors along one scan are one random walk
+        params["distinct"] = storing.distinct_values(to_array(terms.probe.sum(1)))
     return SumFacts(params, facts, centre, [placed(it) for it in terms.also_right])
 
 
@@ -173,8 +178,10 @@ def _product_terms(step: Step, args: Arguments) -> _Terms:
     bias = addend[0] * beta if beta != 0 else torch.zeros((), dtype=left.dtype)
     if beta != 0:
         terms.facts["norm"] = torch.hypot(norm, _finite(bias).abs())
-    if beta != 0 or alpha != 1:
-        # One Ascend path rounds the product, and the scaled bias, to the output's dtype before it adds them.
+    # One Ascend path rounds the product, and the scaled bias, to the output's dtype before it adds them.
+    if alpha == beta == 1 and bits(step.results[0].dtype) < 32:
+        terms.addend = _finite(bias)
+    elif beta != 0 or alpha != 1:
         terms.params["rounds_product"] = True
         terms.facts["partial"] = torch.maximum(
             (left @ right).abs().reshape(shape) * abs(alpha), _finite(bias).abs() * (beta != 1)
