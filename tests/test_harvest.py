@@ -64,7 +64,7 @@ def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "tools/opinfo_sweep.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "left out, random" in done.stdout and "left out, uninitialised" in done.stdout
-    assert "cases of 12 ops" in done.stdout and "0.000% do not pass" in done.stdout
+    assert "cases of 13 ops" in done.stdout and "0.000% do not pass" in done.stdout
     assert "grad = " in (tmp_path / "store/cases/opinfo.toml").read_text()
 
 

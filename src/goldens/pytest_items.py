@@ -102,7 +102,10 @@ class _Goldens(pytest.Collector):
         assert isinstance(replaying, Replaying)
         for mode in replaying.session.target.modes:
             for case in replaying.cases:
-                yield _Replay.from_parent(self, name=f"{case.name}-{mode}", replaying=replaying, case=case, mode=mode)
+                name = f"{case.name}[{mode}]"  # pytest parses ids with brackets, and --lf needs them to parse alike
+                yield _Replay.from_parent(
+                    self, name=name, nodeid=f"goldens::{name}", replaying=replaying, case=case, mode=mode
+                )
 
 
 class _Replay(pytest.Item):

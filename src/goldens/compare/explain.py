@@ -24,8 +24,9 @@ def explain(expected: rules.Expected, found: Array, wrong: Array, inputs: Mappin
         # These go wrong wherever the input happens to trigger them, so their places say nothing.
         by_data = cause is not None and cause[0] in ("swapped_ties", "half_precision", "large_values")
         place = None if by_data or not _visible_everywhere(expected, found, wrong) else next(_places(wrong), None)
-        if place and place[0] == "row" and not all(np.isfinite(values).all() for values in inputs.values()):
-            place = None  # more likely the row with the NaN
+        never_computed = cause is not None and cause[0] in ("unwritten", "zeros")
+        if place and not never_computed and not all(np.isfinite(values).all() for values in inputs.values()):
+            place = None  # more likely where the input's NaN reaches
     return dict(filter(None, (cause, place)))
 
 
@@ -41,14 +42,17 @@ def _causes(expected: rules.Expected, found: Array, wrong: Array, before: Array 
     if got.size >= 4 and not raw_bytes(got).any() and np.isfinite(wanted).all():
         yield "zeros", "the wrong elements are all zero"
     if got.dtype.kind in "iu" and got.size >= 8:
-        smallest = int(np.abs(widen(wanted)).min())
-        floor = 1 << smallest.bit_length() >> 1
-        slightly = (np.abs(widen(got) - widen(wanted)) <= np.abs(widen(wanted)) / 128).all()
-        if floor >= 256 and slightly and got.size >= np.count_nonzero(np.abs(widen(expected.values)) >= floor) / 8:
+        floor = 1 << int(np.abs(widen(wanted)).min()).bit_length() >> 1
+        large = np.count_nonzero(np.abs(widen(expected.values)) >= floor)
+        if floor >= 256 and _slightly_off(got, wanted) and large / 8 <= got.size and large < found.size:
             yield "large_values", f"only values of {floor:,} or more are wrong, and slightly: low bits were lost"
     if inexact and "complex" not in expected.dtype:
         yield from _half_precision(expected, found)
         yield from _constant_factor(expected, widen(got), widen(wanted), found.size)
+
+
+def _slightly_off(got: Array, wanted: Array) -> bool:
+    return bool((np.abs(widen(got) - widen(wanted)) <= np.abs(widen(wanted)) / 128).all())
 
 
 def _only_ties_differ(expected: rules.Expected, found: Array) -> bool:
@@ -95,6 +99,8 @@ def _constant_factor(expected: rules.Expected, got: Array, wanted: Array, total:
 def _visible_everywhere(expected: rules.Expected, found: Array, wrong: Array) -> bool:
     """False when the errors just follow the data's NaNs, infinities or largest values."""
     wanted = widen(expected.values)
+    if found.dtype.kind in "iu" and _slightly_off(found[wrong], wanted[wrong]):
+        return False
     if not (np.isfinite(wanted[wrong]).any() and np.isfinite(widen(found)[wrong]).any()):
         return not raw_bytes(found[wrong]).any() or bool(
             np.isfinite(wanted).all() and np.isnan(widen(found)[wrong]).all()

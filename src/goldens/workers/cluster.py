@@ -57,9 +57,7 @@ class RayPool(Pool):
 
     def _connect(self) -> Any:
         if self._ray is None:
-            home = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="goldens-ray-")))
-            on_this_machine = self._address.startswith(("local", "127."))
-            with _variables(loopback_only(home) if on_this_machine else {"RAY_USAGE_STATS_ENABLED": "0"}):
+            with _variables(self._settings()):
                 try:
                     import ray
                 except ImportError:
@@ -70,6 +68,13 @@ class RayPool(Pool):
                 raise GoldensError(f"the Ray cluster has no {resource} resource; add such a node, or change --device")
             self._ray = ray
         return self._ray
+
+    def _settings(self) -> dict[str, str]:
+        if self._address == "local":
+            return loopback_only(Path(self.enter_context(tempfile.TemporaryDirectory(prefix="goldens-ray-"))))
+        # Someone else's cluster. HOME stays, since it holds that cluster's token.
+        on_loopback = self._address.startswith(("localhost:", "127."))
+        return {"RAY_USAGE_STATS_ENABLED": "0"} | ({"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"} if on_loopback else {})
 
     def _start(self, ray: Any) -> None:
         options = {"include_dashboard": False, "object_store_memory": 1 << 29} if self._address == "local" else {}

@@ -99,12 +99,11 @@ def _scores(got: Array, centre: Array, rounding: Array, budget: Array, form: For
     return scores
 
 
-def _nearer_centre(expected: Expected, got: Array, centre: Array, budget: Array, part: slice) -> Array:
+def _second_centre(expected: Expected, got: Array, centre: Array, budget: Array, part: slice) -> Array:
     """A right kernel may round its product to the output's dtype before it adds the bias. That is a second centre."""
     form, addend = FORMATS[expected.dtype], _column(expected, "addend", part)
     lowest, highest = form.round(centre - addend - budget), form.round(centre - addend + budget)
-    second = np.clip(form.round(got - addend), lowest, highest) + addend
-    return np.where(np.abs(got - second) < np.abs(got - centre), second, centre)
+    return np.clip(form.round(got - addend), lowest, highest) + addend
 
 
 class _Lean:
@@ -138,15 +137,18 @@ class _Lean:
 
 def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
     values, form = found[expected.name].reshape(-1), FORMATS[expected.dtype]
-    scores, lean = np.empty(values.size, np.float32), _Lean(expected)
+    scores = np.empty(values.size, np.float32)
+    leans = [_Lean(expected) for _ in range(1 + ("addend" in expected.facts))]  # a kernel keeps to one centre
     for part in chunks(values.size):
         got, centre = widen(values[part]), centre_of(expected, part)
         rounding, budget = allowance(expected, centre, part, leniency.profiles)
         share = _scores(got, centre, rounding, budget, form)
+        centres = [(centre, rounding, budget)]
         if "addend" in expected.facts:
-            centre = _nearer_centre(expected, got, centre, budget, part)
-            rounding, budget = allowance(expected, centre, part, leniency.profiles)
-            share = np.minimum(share, _scores(got, centre, rounding, budget, form))
+            second = _second_centre(expected, got, centre, budget, part)
+            centres.append((second, *allowance(expected, second, part, leniency.profiles)))
+            if not expected.param("rounds_product"):  # which would have allowed for it already
+                share = np.minimum(share, _scores(got, *centres[1], form))
         usable = np.isfinite(got) & np.isfinite(centre)
         if open_choice := sides(expected, part):
             low, high, between = widen(open_choice[0]), widen(open_choice[1]), open_choice[2]
@@ -155,8 +157,10 @@ def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Lenie
                 share = np.minimum(share, _scores(got, side, *allowance(expected, side, part, leniency.profiles), form))
             share[between & (low.real <= got.real) & (got.real <= high.real)] = 0
         scores[part] = share
-        lean.add(got, centre, rounding, budget, usable, part)
-    return Finding(scores, partial(_describe_allowed, expected, leniency.profiles), bias=lean.score())
+        for lean, about in zip(leans, centres):
+            lean.add(got, *about, usable, part)
+    bias = min((lean.score() for lean in leans), key=abs)
+    return Finding(scores, partial(_describe_allowed, expected, leniency.profiles), bias=bias)
 
 
 def _describe_allowed(expected: Expected, profiles: frozenset[str], index: int) -> str:
