@@ -92,7 +92,12 @@ def _constant_factor(expected: rules.Expected, got: Array, wanted: Array, total:
     noise = max(2 * form.eps, 2e-5) * np.abs(factor * wanted) + 1e-5 * np.median(np.abs(got))
     # A shift looks like a factor when the values are all alike, so it must fit clearly worse.
     shift_misfit = np.abs(got - wanted - np.median(got - wanted))
-    if factor and (np.abs(got - factor * wanted) <= noise).all() and np.mean(shift_misfit > 4 * noise) > 0.25:
+    if (
+        factor
+        and abs(factor - 1) > 4 * form.eps
+        and (np.abs(got - factor * wanted) <= noise).all()
+        and np.mean(shift_misfit > 4 * noise) > 0.25
+    ):
         yield "factor", f"the wrong elements are all {factor:.6g} times the expected ones"
 
 

@@ -124,6 +124,8 @@ class _Lean:
         self._count += int(usable.sum())
         self._total += float((outward / scale)[np.abs(outward) > half_ulp].sum())
         if expected.params.get("rounds_once"):
+            if expected.param("rounds_product"):  # here the second centre stands for that rounding
+                budget = budget - FORMATS[expected.dtype].ulp(_column(expected, "partial", part))
             self._outward += int((outward > half_ulp + budget).sum())
             self._inward += int((-outward > half_ulp + budget).sum())
 
