@@ -1,0 +1,71 @@
+"""The manual's `sh` blocks run, page by page. A block that starts with a file's name is saved under it first."""
+
+import hashlib
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from workspace import ROOT, STAND_IN, Workspace
+
+from goldens.cli.parser import build
+from goldens.suites.calls import parse_case
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+# Two of the shipped cases stand for the store, so that a page's unfiltered commands are quick.
+SUM = """
+[[case]]
+name = "rows"
+op = "torch.sum"
+matrix = { shape = [[8, 32], [8, 8, 8, 2048]] }
+args = [{ shape = "$shape", dtype = "float32", normal = [0, 2000] }, -1]
+tags = ["core"]
+"""
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    workspace = Workspace(tmp_path_factory.mktemp("docs"))
+    workspace.recorded("sum.toml", SUM)
+    return workspace.store
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name)
+def test_its_commands_run(empty, store, page):
+    if "goldens init " not in page.read_text():
+        empty.copy_store(store)
+    env = {**os.environ, **STAND_IN, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
+        if language in ("toml", "python"):
+            empty.write(block.splitlines()[0].removeprefix("# "), block)
+        for line in block.splitlines() if language == "sh" else ():
+            done = subprocess.run(line, shell=True, cwd=empty.path, env=env, capture_output=True, text=True)
+            assert done.returncode == int("# exits 1" in line), line + done.stdout + done.stderr
+            assert "Traceback" not in done.stderr
+            if line.startswith("goldens init"):
+                for suite in empty.store.glob("cases/*"):
+                    suite.unlink()
+                empty.suite("sum.toml", SUM)
+
+
+@each_page
+def test_its_links_scripts_and_flags_exist(page):
+    text = page.read_text()
+    for file, anchor in re.findall(r"\]\(([\w/.]*)(?:#([\w-]+))?\)", text):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
+    assert [script for script in re.findall(r"tools/[\w.]*\w", text) if not (ROOT / script).exists()] == []
+    flags = {flag for parser in build()[1].values() for flag in parser._option_string_actions}
+    assert set(re.findall(r"`(--(?!goldens|lf|junitxml)[\w-]+)", text)) <= flags
+
+
+def test_the_hash_example_is_right():
+    (text,) = re.findall(r"```json\n(.*)\n```", (ROOT / "docs/formats.md").read_text())
+    fields = {"op": "torch.sum", "args": [{"shape": [4, 4], "dtype": "float32", "uniform": [-1, 1]}]}
+    assert parse_case("s", "c", fields).hash == hashlib.sha256(text.encode()).hexdigest()
