@@ -10,10 +10,10 @@ import numpy as np
 import torch
 
 from goldens.arrays.content import Array
-from goldens.compare.rules.base import widen
+from goldens.compare.rules.base import FORMATS, widen
 from goldens.compare.rules.budget import spread_factor
 from goldens.compare.rules.exact import same
-from goldens.execution.facts import aten, drift, storing
+from goldens.execution.facts import aten, attention, drift, storing
 from goldens.execution.facts.rerun import Arguments, Precision, Rerun, native, run_step, with_changed_inputs, working
 from goldens.execution.facts.trace import Ref, Step, Trace, bits, flat, inexact_steps
 from goldens.execution.tensors import dtype_name, is_inexact
@@ -50,6 +50,9 @@ class Calibration:
         spreads = self._root_mean_square(pairs, jump=lambda name: math.sqrt(self._unit(name)))
         rounding = [name for name in self._refs if self._rounds_inside(name, plain[name])]
         roundings = self._root_mean_square(self._narrow_runs(), self._narrow_jump) if rounding else {}
+        for name, extra in self._attention_roundings().items():
+            roundings[name] = np.hypot(roundings[name], extra) if name in rounding else extra
+            rounding.append(name)
         takes_means = any(drift.takes_a_mean(step) for steps in self._steps.values() for step in steps)
         drifted = takes_means and self._attempt(Rerun(self._trace, self._precision, drift.with_drifted_mean))
         results = {}
@@ -129,6 +132,16 @@ class Calibration:
             if narrow and (truth := self._attempt(Rerun(self._trace, self._precision, leaves=leaves))):
                 yield narrow, truth
 
+    def _attention_roundings(self) -> dict[str, Array]:
+        attending = [name for name, steps in self._steps.items() if any(map(attention.is_attention, steps))]
+        names = [name for name in attending if bits(self._refs[name].dtype) == 16]
+        if not names:
+            return {}
+        hook = partial(attention.with_rounded_weights, self._refs[names[0]].dtype, self._generator)
+        runs = filter(None, (self._attempt(Rerun(self._trace, working, hook)) for _ in range(_RUNS)))
+        errors = self._root_mean_square(((run, self._centres) for run in runs), self._narrow_jump)
+        return {name: errors[name] for name in names}
+
     def _root_mean_square(self, pairs: Any, jump: Any) -> dict[str, Array]:
         """Of each run's distance from its truth. Jumps across a discontinuity are left to `flips`."""
         norms = {name: np.zeros(centre.shape) for name, centre in self._centres.items()}
@@ -165,7 +178,11 @@ class Calibration:
             return True
         rounded = storing.round_to(widen(plain), dtype_name(ref.dtype))
         differ = ~same(rounded, self._natives[name], inexact=True, any_zero=True)
-        return bits(ref.dtype) < 32 and bool(differ.mean() > _SHARE_THAT_REVEALS_ROUNDING)
+        with np.errstate(all="ignore"):
+            error, size = np.abs(widen(self._natives[name]) - widen(plain)), np.abs(widen(plain))
+            # Rounding once is never a whole ulp off, though cancellation in float32 can be.
+            far = error > FORMATS[dtype_name(ref.dtype)].ulp(size) + 2.0**-16 * self._medians[name]
+        return bits(ref.dtype) < 32 and bool(differ.mean() > _SHARE_THAT_REVEALS_ROUNDING or far.any())
 
     def _without_bias(self, name: str) -> Array | None:
         """A right kernel may round this to the output's dtype before it adds the bias."""
