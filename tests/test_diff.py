@@ -90,3 +90,9 @@ def test_what_makes_a_diff_of_runs_exit_1_or_2(small):
         small.run("diff", "all.jsonl", "broken.jsonl", code=2)
         small.run("report", "broken.jsonl", code=2)
     assert "one side is a store" in small.run("diff", "all.jsonl", "golden_store", code=2).text
+
+
+def test_runs_that_checked_nothing_do_not_diff_clean(small):
+    small.golden("small/fill").unlink()
+    small.replay(code=2)
+    assert "COULD NOT CHECK" in small.run("diff", "run.jsonl", "run.jsonl", code=2).out

@@ -15,6 +15,7 @@ def pair(name, reference, function, *args, **options):
     CASES.append(Case(name, function, list(args), reference=reference, **options))
 
 X, TIES = normal((8, 33), "float32"), integers((4, 33), "float32", 0, 3)
+ROUTER, LONG, LAYER = normal((2, 64), "bfloat16", 0, 0.1), normal((8, 512), "float32"), torch.nn.Linear(33, 4)
 VIEW = uniform((40,), "float16", 1, 2, slice=["3:20"])
 
 def last_tie_first(x):
@@ -54,7 +55,23 @@ pair("ok_gradient", lambda x: x.softmax(1), lambda x: x.exp() / x.exp().sum(1, k
 pair("ok_nan_to_num", lambda x: x.nan_to_num() / 2, lambda x: x.nan_to_num() * 0.5, choice((9,), "float16", [1, float("inf")]))
 pair("ok_numpy", lambda x: torch.from_numpy(x.numpy().sum(1)), lambda x: x.flip(1).sum(1), X)
 pair("ok_item", lambda x: x.sum().item(), lambda x: x.flip(1).sum(0).sum().item(), X)
+pair("ok_cast_indices", lambda x: x.argsort().int().reshape(-1), lambda x: last_tie_first(x)[1].int().reshape(-1), TIES)
+pair("ok_router", lambda x: x.softmax(-1).topk(8), lambda x: [it[:, :8].clone() for it in x.flip(1).softmax(-1).flip(1).sort(descending=True, stable=True)], ROUTER)
+pair("ok_router_float", lambda x: x.softmax(-1).topk(8).indices, lambda x: x.float().softmax(-1).topk(8).indices, ROUTER)
+pair("ok_unsorted", lambda x: x.exp().topk(5, sorted=False), lambda x: [it.flip(1) for it in x.exp().topk(5)], X)
+pair("ok_few_ties", lambda x: x.sort().values, lambda x: last_tie_first(x)[0], normal((40,), "float32", put=[[3, 1], [9, 1]]), grad=True)
+pair("ok_double_product", lambda a, b: (a.double() @ b.double()).float(), lambda a, b: a @ b, LONG, normal((512, 8), "float32"))
+pair("ok_double_norm", lambda x: F.layer_norm(x.double(), [512]).float(), lambda x: F.layer_norm(x, [512]), normal((8, 512), "float32", 1000, 1))
+pair("ok_float_product", lambda c, a: torch.addmm(c.float(), a.float(), a.float().T).half(), lambda c, a: a @ a.T + c, normal(8, "float16"), normal((8, 512), "float16"))
+pair("ok_attention", lambda q: F.scaled_dot_product_attention(q, q, q), lambda q: (q.float() @ q.float().mT / 4).softmax(-1).half() @ q, normal((1, 2, 40, 16), "float16"))
+pair("ok_constant_variance", lambda x: x.var(1), lambda x: ((x - torch.from_numpy(x.numpy().cumsum(1)[:, -1:]) / 2048) ** 2).sum(1) / 2047, choice((2, 2048), "float32", [0.7]))
+pair("ok_module_state", lambda x: LAYER(x), lambda x: LAYER(x), X)
 
+pair("bad_cast_indices", lambda x: x.argsort().int(), lambda x: torch.full((4, 33), 8, dtype=torch.int32), choice((4, 33), "float32", [1]))
+pair("bad_router", lambda x: x.softmax(-1).topk(8).indices, lambda x: x.softmax(-1).topk(8).indices[:, [0, 1, 2, 3, 4, 5, 6, 6]], ROUTER)
+pair("bad_router_order", lambda x: x.softmax(-1).topk(8).indices, lambda x: x.softmax(-1).topk(32).indices[:, 24:], ROUTER)
+pair("bad_double_product", lambda a, b: (a.double() @ b.double()).float(), lambda a, b: a.half().float() @ b, LONG, normal((512, 8), "float32"))
+pair("bad_attention", lambda q: F.scaled_dot_product_attention(q, q, q), lambda q: F.scaled_dot_product_attention(q, q, q, scale=0.255), normal((1, 2, 40, 16), "float16"))
 pair("bad_dtype", lambda x: x + 1, lambda x: x.double() + 1, X)
 pair("bad_shape", lambda x: x.sum(1), lambda x: x.sum(1, keepdim=True), X)
 pair("bad_count", lambda x: (x + 1, x + 2), lambda x: (x + 1,), X)

@@ -76,6 +76,7 @@ def test_a_call_with_no_single_result_is_refused_and_the_rest_recorded(empty):
             out[:4] = x
             return out
         def one_vector(x): return torch.linalg.svd(x).U * 2
+        def by_ties(x): return x[x.round().argsort(0)]
         def aborts(x): os.abort()
 
         CASES = [
@@ -84,6 +85,8 @@ def test_a_call_with_no_single_result_is_refused_and_the_rest_recorded(empty):
             Case("empty", "torch.empty_like", [X]),
             Case("half_written", half_written, [X]),
             Case("one_vector", one_vector, [X]),
+            Case("by_ties", by_ties, [uniform((40,), "float32")]),
+            Case("tied_gradient", "torch.sort", [uniform((40,), "float32", 1, 1)], grad=True),
             Case("aborts", aborts, [X]),
             Case("raises", "torch.sum", [X, 7]),
             Case("does_not_raise", "torch.sum", [X], raises="IndexError"),
@@ -94,11 +97,44 @@ def test_a_call_with_no_single_result_is_refused_and_the_rest_recorded(empty):
     done = empty.recorded("s.py", suite, code=2)
     causes = {"dropout": "random", "python_random": "random", "empty": "uninitialised", "half_written": "uninitialised"}
     causes |= {"one_vector": "signs", "aborts": "SIGABRT", "raises": "IndexError", "does_not_raise": "returns a value"}
-    for name, cause in (causes | {"local": "module-level"}).items():
-        assert any(
-            f"s.py: case {'s/' * (name != 'local')}{name}:" in line and cause in line for line in done.text.splitlines()
-        ), name
+    for name, cause in (
+        causes | {"local": "module-level", "by_ties": "leaves open", "tied_gradient": "leaves open"}
+    ).items():
+        assert any(f"s.py: case s/{name}:" in line and cause in line for line in done.text.splitlines()), name
     assert "1 recorded" in done.out
+    assert empty.replay("s/fine", "s/local", code=2).statuses() == {"fine": "pass", "local": "missing"}
+
+
+def test_a_rewritten_function_gets_its_own_budget_though_its_result_is_the_same(empty):
+    suite = "from goldens import Case, normal\ndef gate(x): return {}\nCASES = [Case('a', gate, [normal(999, 'fp32')])]"
+    coarse = "(x.bfloat16() * x.bfloat16().sigmoid()).float()"
+    kernel = empty.impl("s:gate", f"def kernel(x): return {coarse}")
+    empty.recorded("s.py", suite.format(coarse))
+    empty.replay(kernel)
+    empty.recorded("s.py", suite.format("x * x.sigmoid()"))
+    empty.replay(kernel, code=1)
+
+
+def test_a_helper_module_is_part_of_its_suite(empty):
+    empty.suite("_scales.py", "SCALE = 2")
+    empty.recorded(
+        "s.py",
+        "import _scales, goldens\ndef f(x): return x * _scales.SCALE\nCASES = [goldens.Case('a', f, [goldens.normal(9, 'fp32')])]",
+    )
+    empty.run("pack", "-o", "b.goldens")
+    empty.suite("_scales.py", "SCALE = 3")
+    assert empty.replay(code=2).statuses() == {"a": "stale"}
+    assert empty.replay("--store", "b.goldens", "--allow-code").statuses() == {"a": "pass"}
+
+
+def test_a_repeated_index_is_noted(empty):
+    suite = """
+        import torch
+        from goldens import Case, normal
+        CASES = [Case(f"n{n}", "torch.scatter", [normal(8, "fp32"), 0, torch.arange(4) % n, normal(4, "fp32")]) for n in (3, 4)]
+    """
+    notes = [line for line in empty.recorded("s.py", suite).out.splitlines() if line.startswith("note")]
+    assert len(notes) == 1 and "s/n3: an index repeats" in notes[0]
 
 
 @pytest.mark.parametrize(

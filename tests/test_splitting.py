@@ -96,3 +96,11 @@ def test_resume_refuses_if_anything_differs(small):
     small.recorded("small.toml", SMALL.replace("0.8", "0.9"))
     assert "goldens differ" in small.replay("--resume", code=2).text
     assert (small.path / "run.jsonl").read_bytes() == before
+
+
+def test_resume_refuses_if_a_module_that_the_kernel_imports_changed(small):
+    kernel = small.impl("torch.sum", "from helper import kernel")
+    small.write("helper.py", "def kernel(x, dim): return x.sum(dim)")
+    small.replay(kernel)
+    small.write("helper.py", "def kernel(x, dim): return x.mean(dim)")
+    assert "imported_code" in small.replay(kernel, "--resume", code=2).text

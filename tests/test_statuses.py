@@ -84,7 +84,6 @@ def test_a_kernel_that_writes_nothing_does_not_inherit_an_answer(empty):
         (["--shard", "4/3"], "I/N"),
         (["--shard", "9/9"], "use fewer"),
         (["--store", "nowhere"], "goldens init"),
-        (["--out", "golden_store/cases/small.toml"], "not a run file"),
     ],
 )
 def test_what_cannot_be_checked_exits_2_and_says_what_to_do(small, arguments, advice):
@@ -125,6 +124,7 @@ def test_a_manifest_line_that_points_at_another_golden_is_refused(small):
 def test_a_case_file_that_lost_cases_is_noticed(small):
     small.suite("small.toml", SMALL[: SMALL.rindex("[[case]]")])
     assert "small/fill: recorded, but in no case file" in small.replay().text
+    assert "in no case file" in small.run("pack", "-o", "b.goldens").text
     small.run("record", "--check", code=1)
 
 
@@ -133,3 +133,12 @@ def test_a_disabled_compiler_is_an_error(small, variable):
     done = small.replay(mode="compiled", env={variable: "1"}, code=1)
     assert set(done.statuses().values()) == {"error"}
     assert f"{variable}" in done.of("fill")["message"]
+
+
+def test_an_output_never_replaces_another_kind_of_file(small):
+    case_file = "golden_store/cases/small.toml"
+    small.run("pack", "-o", case_file, code=2)
+    assert "not a run file" in small.run("replay", "--out", case_file, code=2).text
+    assert len(small.replay("--html", "run.jsonl", code=2).results) == 4
+    small.run("report", "run.jsonl", "--csv", case_file, code=2)
+    assert (small.path / case_file).read_text() == SMALL

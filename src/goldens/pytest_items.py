@@ -21,6 +21,7 @@ from goldens.workflows.session import Session
 class Replaying:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
+        self._warnings: list[str] = []
         try:
             target = make_target(
                 option.goldens_device,
@@ -35,7 +36,7 @@ class Replaying:
             number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
             target.cards = [target.cards[number % len(target.cards)]]
             self.session = Session(Store(option.goldens, option.goldens_baseline), target)
-            self.cases = self.session.plan(Selection(tags=option.goldens_tag))
+            self.cases = self.session.plan(Selection(tags=option.goldens_tag), self._warnings.append)
         except GoldensError as error:
             raise pytest.UsageError(f"--goldens: {error}") from None
         self.incidents: list[Incident] = []
@@ -92,7 +93,7 @@ class Replaying:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for problem in self._problems:
+        for problem in self._warnings + self._problems:
             terminalreporter.line(f"goldens: {problem}", red=True)
 
 

@@ -5,6 +5,7 @@ import importlib.metadata
 import json
 import os
 import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
@@ -27,9 +28,12 @@ class Executor:
         if setup.backend and setup.compile_cache:
             folder = os.path.join(setup.compile_cache, _cache_key(self.environment, setup.backend))
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
+        modules = set(sys.modules)
         for name in setup.imports:
             user_code.import_extension(name)
         self._replayer = Replayer(setup, device, preparing)
+        if digest := user_code.digest_of_modules(set(sys.modules) - modules):
+            self.environment["imported_code"] = digest
         if setup.backend not in ("", "inductor"):
             from goldens.execution.compiling import check_backend
 

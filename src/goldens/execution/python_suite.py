@@ -1,17 +1,13 @@
 """Turning a Python case file into data."""
 
-import random
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
-import torch
 
 from goldens.errors import GoldensError
 from goldens.execution import host_memory, operators, user_code
 from goldens.execution.spelling import Speller
-from goldens.model.case import CaseData
-from goldens.model.ops import is_function
+from goldens.model.case import Call, CaseData, make_case
+from goldens.model.ops import UNUSABLE_OP, is_function
 from goldens.model.tasks import Evaluated, EvaluateTask
 from goldens.store.golden_file import write_input
 from goldens.suites.authoring import Case
@@ -19,26 +15,27 @@ from goldens.suites.calls import check_case_name, parse_case
 
 
 def evaluate(task: EvaluateTask) -> Evaluated:
-    # Seeded and poisoned, so that torch.randn and torch.empty give the same literals each time.
-    random.seed(0)
-    np.random.seed(0)
-    torch.manual_seed(0)
-    with host_memory.poisoned():
+    with host_memory.poisoned():  # so that torch.empty gives the same literal each time
         names = vars(user_code.load(task.source))
         given = names.get("CASES")
         listed = list(given) if isinstance(given, Iterable) else []
     if not listed or not all(isinstance(case, Case) for case in listed):
         raise GoldensError(f"{task.source.path} must define CASES, a list of goldens.Case that is not empty")
-    evaluated = Evaluated([], {}, [])
+    evaluated = Evaluated([], {})
     seen = set()
     for case in listed:
         if str(case.name) in seen:
             raise GoldensError(f"{task.source.path}: case {case.name}: an earlier case has the same name; rename one")
-        seen.add(str(case.name))
+        seen.add(check_case_name(case.name))
         try:
             evaluated.cases.append(_as_data(task.suite, case, names, evaluated.inputs))
         except GoldensError as error:
-            evaluated.problems.append(f"{task.source.path}: case {case.name}: {error}")
+            tags = (
+                tuple(tag for tag in case.tags if isinstance(tag, str)) if isinstance(case.tags, (list, tuple)) else ()
+            )
+            evaluated.cases.append(
+                make_case(f"{task.suite}/{case.name}", Call(UNUSABLE_OP, [str(error)], {}, "native"), tags)
+            )
     return evaluated
 
 
@@ -55,7 +52,7 @@ def _as_data(suite: str, case: Case, names: dict[str, Any], inputs: dict[str, by
         )
     if case.raises is not None:
         fields["raises"] = getattr(case.raises, "__name__", case.raises)
-    data = parse_case(suite, check_case_name(case.name), fields, function_names=True)
+    data = parse_case(suite, case.name, fields, function_names=True)
     inputs |= {digest: write_input(values) for digest, values in speller.stored.items() if digest not in inputs}
     return data
 

@@ -14,13 +14,12 @@ from goldens.compare.rules import Expected, Leniency, judge
 from goldens.errors import GoldensError, Unrecordable, describe
 from goldens.execution import calls, host_memory, operators, user_code
 from goldens.execution.devices.base import Device, host_environment
-from goldens.execution.facts import factors
-from goldens.execution.facts.choose import choose_rules
+from goldens.execution.facts.choose import choose_rules, may_be_refused
 from goldens.execution.facts.tracing import Traced, trace_call
 from goldens.model.case import Call
 from goldens.model.golden import GOLDEN_FORMAT, RULE_VERSIONS, Expectation, GoldenMeta, InputState, Raised
 from goldens.model.inputs import Input, InputCache
-from goldens.model.ops import is_function
+from goldens.model.ops import UNUSABLE_OP, is_function
 from goldens.model.tasks import Recorded, RecordTask
 from goldens.store.golden_file import dataset_name, read_input, write_golden
 
@@ -84,6 +83,8 @@ class Recorder:
 
     def record(self, task: RecordTask) -> Recorded:
         call = task.case.call
+        if call.op == UNUSABLE_OP:
+            raise GoldensError(call.args[0])
         name = call.reference if is_function(call.reference) else call.op
         function = user_code.function(task.code, name.partition(":")[2]) if task.code else operators.resolve(name)
         inputs = self._inputs.build(call, call.tensors(), lambda digest: read_input(task.inputs[digest], digest))
@@ -141,7 +142,7 @@ def check_recordable(function: operators.Operator, call: Call, inputs: Mapping[s
         raise Unrecordable("raises on the CPU", describe(error, 200)) from None
     traced = native.traced()
     judged, _ = _judged_tensors(native, traced.written_inputs)
-    if factors.decomposes(traced.trace):
+    if may_be_refused(traced.trace):
         choose_rules(traced, judged, call, "0")
     return native.observed
 

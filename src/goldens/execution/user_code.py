@@ -1,12 +1,19 @@
 """Loading the Python that a user has handed over: suites, kernels and extensions."""
 
+import hashlib
 import importlib
+import importlib.abc
 import linecache
 import os
+import random
 import sys
 import traceback
 import types
+from importlib.machinery import ModuleSpec
 from pathlib import Path
+
+import numpy as np
+import torch
 
 from goldens.errors import GoldensError, describe, suggest
 from goldens.execution.operators import Operator
@@ -15,23 +22,55 @@ from goldens.model.tasks import Kernel, Source
 _modules: dict[Source, types.ModuleType] = {}
 
 
+class _Helpers(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Imports a suite's helper modules from their text."""
+
+    def __init__(self) -> None:
+        self.sources: dict[str, Source] = {}
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in self.sources else None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        _execute(self.sources[module.__name__], module)
+
+
+_helpers = _Helpers()
+
+
+def _execute(source: Source, module: types.ModuleType) -> None:
+    module.__file__ = source.path
+    linecache.cache[source.path] = (len(source.text), None, source.text.splitlines(True), source.path)
+    exec(compile(source.text, source.path, "exec"), vars(module))
+
+
 def load(source: Source) -> types.ModuleType:
     """Run a file's text once. It may come from a bundle or another machine, so the path is only a label."""
     if source not in _modules:
-        module = types.ModuleType(
-            f"goldens_user_{len(_modules)}_{''.join(filter(str.isalnum, Path(source.path).stem))}"
-        )
-        module.__file__ = source.path
+        stem = "".join(filter(str.isalnum, Path(source.path).stem))
+        module = types.ModuleType(f"goldens_user_{len(_modules)}_{stem}")
         sys.modules[module.__name__] = module
-        linecache.cache[source.path] = (len(source.text), None, source.text.splitlines(True), source.path)
+        if source.helpers and _helpers not in sys.meta_path:
+            sys.meta_path.append(_helpers)
+        for name, text in source.helpers:
+            _helpers.sources[name] = Source(str(Path(source.path).with_name(f"{name}.py")), text)
+            if getattr(getattr(sys.modules.get(name), "__spec__", None), "loader", None) is _helpers:
+                del sys.modules[name]  # what it draws must not depend on which suite came first
+        # Seeded, so that a module-level layer or torch.randn is the same wherever the file is loaded.
+        random.seed(0)
+        np.random.seed(0)
+        torch.default_generator.manual_seed(0)
         try:
-            exec(compile(source.text, source.path, "exec"), vars(module))
+            _execute(source, module)
         except (Exception, SystemExit) as error:
             lines = [
                 frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source.path
             ]
             place = f", line {lines[-1]}" if lines else ""
             raise GoldensError(f"{source.path}{place}: {describe(error)}; mend the file") from None
+        finally:
+            torch.set_default_dtype(torch.float32)
+            torch.set_grad_enabled(True)
         _modules[source] = module
     return _modules[source]
 
@@ -61,3 +100,15 @@ def import_extension(name: str) -> None:
         importlib.import_module(name)
     except Exception as error:
         raise GoldensError(f"--import {name} failed: {describe(error)}; install it, or put it on PYTHONPATH") from None
+
+
+def digest_of_modules(names: set[str]) -> str:
+    """Of the files behind those modules, apart from Python's and torch's own."""
+    known = {*sys.stdlib_module_names, "torch", "torch_npu", "numpy", "sympy", "mpmath", "goldens"}
+    files = (
+        getattr(sys.modules[name], "__dict__", {}).get("__file__")
+        for name in sorted(names)
+        if name.partition(".")[0] not in known and not name.startswith("goldens_user_")
+    )
+    digests = [hashlib.sha256(Path(file).read_bytes()).digest() for file in files if file and os.path.isfile(file)]
+    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else ""

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from goldens.model.results import UNCHECKED
+
 # Worst first.
 GOLDEN_CHANGES = ("changed", "redefined", "removed", "added", "within_budget", "identical")
 RUN_CHANGES = ("regressed", "removed", "added", "reference_moved", "drifted", "fixed", "unchanged")
@@ -48,7 +50,9 @@ class Diff:
 
     @property
     def exit_code(self) -> int:
-        return int(bool(self.incidents) or any(it.fails for it in self.changes))
+        if self.incidents or any(it.fails for it in self.changes):
+            return 1
+        return 2 if any(it.after in UNCHECKED for it in self.changes) else 0
 
 
 def describe_versions(old: Mapping[str, str], new: Mapping[str, str]) -> str:

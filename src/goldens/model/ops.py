@@ -4,6 +4,8 @@ import re
 
 from goldens.errors import GoldensError
 
+# The op of a Python case that cannot be kept as data. Its argument says why, and it never has a golden.
+UNUSABLE_OP = "goldens.unusable"
 REFERENCES = ("float64", "float32", "native")
 
 _SHORT_PREFIXES = {

@@ -55,10 +55,11 @@ class Blob(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
 
 class Source(msgspec.Struct, frozen=True):
-    """A user's Python file."""
+    """A user's Python file, and the name and text of each helper module that travels with it."""
 
     path: str
     text: str
+    helpers: tuple[tuple[str, str], ...] = ()
 
 
 class Kernel(msgspec.Struct, frozen=True):
@@ -123,7 +124,6 @@ class Preparing(msgspec.Struct, tag=True):
 class Evaluated(msgspec.Struct, tag=True):
     cases: list[CaseData]
     inputs: dict[str, bytes]  # HDF5 files by content digest
-    problems: list[str]
 
 
 class Recorded(msgspec.Struct, tag=True):

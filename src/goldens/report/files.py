@@ -12,7 +12,8 @@ import msgspec
 
 from goldens.model.results import HISTOGRAM_EDGES
 from goldens.report.table import Row, Table, printable
-from goldens.store.writer import replacing
+from goldens.runs.reading import is_run_file
+from goldens.store.writer import check_replaceable, replacing
 
 _MOST_MARKDOWN_ROWS = 500
 _PAGE = Path(__file__).with_name("page")
@@ -118,5 +119,7 @@ FORMATS: dict[str, Callable[[Table], Iterator[str]]] = {
 def write_reports(table: Table, paths: Mapping[str, str | None]) -> None:
     for name, path in paths.items():
         if path:
+            if Path(path).suffix in (".jsonl", ".toml", ".py", ".h5", ".goldens") or is_run_file(Path(path)):
+                check_replaceable(Path(path), (), "a report")
             with replacing(Path(path)) as file:
                 file.writelines(part.encode() for part in FORMATS[name](table))

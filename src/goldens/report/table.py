@@ -113,9 +113,11 @@ def result_row(result: Result) -> Row:
 
 
 def of_diff(diff: Diff) -> Table:
-    verdict = f"{'DIFFERENT' if diff.exit_code else 'OK'}: {in_words(diff.counts)}"
+    verdict = f"{('OK', 'DIFFERENT', 'COULD NOT CHECK')[diff.exit_code]}: {in_words(diff.counts)}"
     facts = {"old": diff.old, "new": diff.new} | ({"versions": "; ".join(diff.versions[:3])} if diff.versions else {})
     problems = [f"crash in the new run: {message}" for message in diff.incidents]
+    if diff.exit_code == 2:
+        problems.append("the new run has missing, stale or damaged goldens; record them, and replay again")
     return Table(
         "goldens diff",
         "change",

@@ -74,7 +74,7 @@ def _kind(before: _Brief, after: _Brief, reference_moved: bool) -> str:
             return "regressed"
     if reference_moved:
         return "reference_moved"
-    return "drifted" if before.outputs != after.outputs else "unchanged"
+    return "drifted" if before.status == after.status and before.outputs != after.outputs else "unchanged"
 
 
 def _share(score: float | None) -> str:

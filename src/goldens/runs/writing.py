@@ -16,7 +16,7 @@ from goldens.model.changes import describe_versions
 from goldens.model.results import Environment, Footer, Header, Incident, Result
 from goldens.model.tasks import Ready
 from goldens.runs.reading import Line, is_run_file, read_lines
-from goldens.store.writer import replacing
+from goldens.store.writer import check_replaceable, replacing
 
 RUNS_FOLDER = Path("goldens-runs")
 _encode = msgspec.json.Encoder().encode
@@ -40,8 +40,8 @@ def default_path(shard: tuple[int, int], resume: bool) -> Path:
 
 
 def check_target(path: Path) -> None:
-    if path.exists() and (not path.is_file() or (path.stat().st_size > 64 and not is_run_file(path))):
-        raise GoldensError(f"{path} exists and is not a run file; name another with --out")
+    if not is_run_file(path):
+        check_replaceable(path, (), "a run file")
 
 
 class RunWriter:

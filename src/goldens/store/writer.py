@@ -36,6 +36,17 @@ def replacing(target: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+def check_replaceable(target: Path, beginnings: tuple[bytes, ...], what: str) -> None:
+    """A command's output replaces only an earlier one of its kind, known by how it begins."""
+    if target.is_file():
+        with target.open("rb") as file:
+            start = file.read(64)
+        if not start or start.startswith(beginnings):
+            return
+    if target.exists():
+        raise GoldensError(f"{target} exists and is not {what}; name another file, or delete that one first")
+
+
 class Writer(ExitStack):
     """Takes its lock at the first write, so that a command with nothing to do touches nothing."""
 

@@ -55,7 +55,11 @@ def parse_case(suite: str, name: str, fields: Mapping[str, Any], function_names:
 
 
 def check_case_name(name: object) -> str:
-    if not isinstance(name, str) or not name.strip() or not name.isprintable():
+    if (
+        not isinstance(name, str)
+        or not name.strip()
+        or re.search("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]", name)
+    ):
         raise GoldensError(f"a case needs a name, as one line of text; found {name!r}")
     return name
 

@@ -16,7 +16,7 @@ EVALUATED_FORMAT = 1
 
 class _Header(msgspec.Struct):
     format: int
-    source: str = ""  # the digest of the Python file, or empty if some of its cases could not be evaluated
+    source: str = ""  # the digest of the Python file
     sha256: str = ""  # of the lines that follow
 
 

@@ -69,7 +69,7 @@ class Ledger:
             return "recorded", None
         intact = self._is_intact(old)
         if old.outputs == new.outputs:
-            if not intact or old.has_old_rules or (old.code != code and old.rules != new.rules):
+            if not intact or old.has_old_rules or not self._can_stand_for(old, new, answer.file):
                 self._add(case, new, answer.file)
                 return "upgraded" if intact else "restored", None
             self._keep(case, replace(old, code=code))
@@ -80,7 +80,10 @@ class Ledger:
             detail = "the result differs from the recorded one, whose file is missing or damaged"
             change = Change(case.name, "changed", op=case.op, fails=True, detail=detail, ulps=None)
         if not change.fails and not (self._accept and old.has_old_rules):
-            self._keep(case, replace(old, code=code))
+            if self._can_stand_for(old, new, answer.file):
+                self._keep(case, replace(old, code=code))
+            else:
+                self._add(case, new, answer.file)
             return "within_budget", change
         if not self._accept or not self._writer:
             self._keep(case, old)
@@ -107,11 +110,21 @@ class Ledger:
         if not self._writer:
             return
         twin = self._in_other_baselines.get((entry.hash, entry.outputs, entry.code))
-        if twin and twin.rules == entry.rules and self._is_intact(twin):
+        if twin and twin.rules == entry.rules and self._is_intact(twin) and self._can_stand_for(twin, entry, content):
             entry = replace(entry, sha256=twin.sha256)
         elif not self._is_intact(entry):
             self._writer.write(entry.file, content)
         self._keep(case, entry)
+
+    def _can_stand_for(self, old: Entry, new: Entry, content: bytes) -> bool:
+        """The hash does not cover a function's body, so an old golden may hold another function's budget."""
+        if not new.code or old.sha256 == new.sha256:
+            return True
+        from goldens.compare.strictness import is_as_strict
+        from goldens.store.golden_file import GoldenFile
+
+        fresh = GoldenFile(Blob(new.file, data=content), new.hash, new.outputs)
+        return is_as_strict(GoldenFile(self._store.golden(old), old.hash, old.outputs), fresh)
 
     def _is_intact(self, entry: Entry) -> bool:
         try:

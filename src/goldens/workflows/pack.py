@@ -9,7 +9,7 @@ from goldens.store import manifest
 from goldens.store.bundle import write_bundle
 from goldens.store.golden_file import read_input
 from goldens.store.store import FORMAT_CONTENT, FORMAT_FILE, POLICY_FILE, Store, input_file, manifest_file
-from goldens.store.writer import replacing
+from goldens.store.writer import check_replaceable, replacing
 from goldens.suites import evaluated, text
 from goldens.suites.policy_file import load_policy
 from goldens.suites.selection import Selection
@@ -19,6 +19,7 @@ from goldens.workflows.progress import Progress
 
 def pack(store: Store, selection: Selection, target: Path, progress: Progress) -> int:
     """Gives the number of cases. A case with no sound golden stops it here, not on the node."""
+    check_replaceable(target, (b"PK",), "a bundle")
     load_policy(store)
     count = 0
 
@@ -27,7 +28,7 @@ def pack(store: Store, selection: Selection, target: Path, progress: Progress) -
         yield FORMAT_FILE, FORMAT_CONTENT
         yield POLICY_FILE, text.decode(store.files.read(POLICY_FILE) or b"", POLICY_FILE).encode()
         packed: set[str] = set()
-        for picked in pick(store, selection):
+        for picked in pick(store, selection, progress.say):
             progress.begin(f"packing {picked.suite.name}", len(picked.cases))
             yield from _suite_members(store, picked, packed, progress)
             count += len(picked.cases)
@@ -57,3 +58,5 @@ def _suite_members(store: Store, picked: Picked, packed: set[str], progress: Pro
     yield evaluated.evaluated_file(suite.name), evaluated.render(suite.digest, picked.cases)
     if suite.source and any(is_function(case.op) for case in picked.cases):
         yield f"cases/{suite.name}.py", suite.source.text.encode()
+        yield from ((f"cases/{name}.py", code.encode()) for name, code in suite.source.helpers if name not in packed)
+        packed.update(name for name, _ in suite.source.helpers)

@@ -1,6 +1,6 @@
 """The selected cases of a store, each with its line in the baseline."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from goldens.errors import GoldensError, Missing, Stale
@@ -37,9 +37,10 @@ class Picked:
         return sorted(self.entries.keys() - {case.name for case in self.suite.cases})
 
 
-def pick(store: Store, selection: Selection) -> Iterator[Picked]:
+def pick(store: Store, selection: Selection, warn: Callable[[str], None] | None = None) -> Iterator[Picked]:
     """Suite by suite. A Python suite that has changed may hold other cases now, so it always comes too."""
     store.require_baseline()
+    lost = [f"suite {name}" for name in lost_suites(store, selection)] if warn else []
     for name, file in suite_files(store).items():
         if not selection.may_touch(name):
             continue
@@ -50,8 +51,13 @@ def pick(store: Store, selection: Selection) -> Iterator[Picked]:
                 f"{suite.label} is new or has changed, so its cases are not known; run `goldens record {name}`"
             )
         if cases:
-            yield Picked(suite, cases, store.manifest(name))
+            picked = Picked(suite, cases, store.manifest(name))
+            lost += picked.orphans() if warn and selection.takes_whole(name) else []
+            yield picked
     selection.check()
+    if warn and lost:  # a case file that was cut off or deleted must not shrink a run in silence
+        names = lost[0] + f" and {len(lost) - 1} more" * (len(lost) > 1)
+        warn(f"warning: {names}: recorded, but in no case file; restore it, or run `goldens record` to forget them")
 
 
 def lost_suites(store: Store, selection: Selection) -> list[str]:

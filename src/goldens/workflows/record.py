@@ -70,7 +70,7 @@ class Recorder:
                 self._report.problems.append(str(error))
                 continue
             picked += selection.pick(suite.cases)
-            if selection.takes_whole(name) and not suite.stale:
+            if selection.takes_whole(name):
                 removed += entries.keys() - {case.name for case in suite.cases}
         removed += [case for name in lost_suites(self._store, selection) for case in self._ledger.entries(name)]
         try:
@@ -115,11 +115,10 @@ class Recorder:
         if not isinstance(answer, Evaluated):
             cause = _cause(answer)
             raise GoldensError(cause if suite.source.path in cause else f"{suite.label}: {cause}")
-        self._report.problems += answer.problems
-        suite.cases, suite.stale = answer.cases, bool(answer.problems)
+        suite.cases, suite.stale = answer.cases, False
         name, content = (
             evaluated.evaluated_file(suite.name),
-            evaluated.render("" if suite.stale else suite.digest, suite.cases),
+            evaluated.render(suite.digest, suite.cases),
         )
         inputs = {digest: file for digest, file in answer.inputs.items() if not self._has_input(digest)}
         differs = content != (self._store.files.read(name) or b"").replace(b"\r\n", b"\n")

@@ -14,7 +14,6 @@ from goldens.runs.reading import Run
 from goldens.runs.writing import RunWriter, digest_of
 from goldens.suites.selection import Selection
 from goldens.version import __version__
-from goldens.workflows.planning import lost_suites
 from goldens.workflows.progress import Progress
 from goldens.workflows.session import Session
 from goldens.workflows.sharding import take_shard
@@ -35,8 +34,7 @@ def replay(
     writing.check_target(path)
     with session.pool as pool:
         pool.warm_up(jobs)
-        selected = session.plan(selection)
-        _warn_of_lost_cases(session, selection, progress)
+        selected = session.plan(selection, progress.say)
         cases = take_shard(selected, modes, shard)
         jobs = max(jobs or pool.default_jobs(_COPIES_OF_INPUTS * max(it.input_bytes for it in cases)), len(pool.cards))
         writer = RunWriter(path, _header(session, selected, cases, shard, pool.await_ready()), pool.setup.keep_bytes)
@@ -60,18 +58,6 @@ def replay(
                 writer.add(incident)
     session.suites.clear()
     return Run(path)
-
-
-def _warn_of_lost_cases(session: Session, selection: Selection, progress: Progress) -> None:
-    """A case file that was cut off or deleted must not shrink a run in silence."""
-    lost = [f"suite {name}" for name in lost_suites(session.store, selection)]
-    for name, picked in session.suites.items():
-        lost += picked.orphans() if selection.takes_whole(name) else []
-    if lost:
-        progress.say(
-            f"warning: {lost[0]}{f' and {len(lost) - 1} more' * (len(lost) > 1)}: recorded, but in no case file; "
-            "restore the file, or run `goldens record` to forget them"
-        )
 
 
 def _header(

@@ -79,6 +79,8 @@ def write_repro(
     shutil.copyfile(_HARNESS, folder / "harness.py")
     if source is not None:
         (folder / "user_code.py").write_text(source, encoding="utf-8")
+    for name, code in picked.suite.source.helpers if picked.suite.source and source is not None else ():
+        (folder / f"{name}.py").write_text(code, encoding="utf-8")
     calls = []
     for number, (step, arrays) in enumerate(zip(steps, data), 1):
         file = "data.npz" if step is case else f"earlier{number}.npz"

@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import json
 import os
+import random
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -43,7 +44,11 @@ def load_extension(name: str) -> None:
 
 def user_function(name: str) -> Any:
     sys.modules["goldens"] = mock.MagicMock()  # a case file lists its cases with that package
-    return getattr(importlib.import_module("user_code"), name)
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(0)
+    function = getattr(importlib.import_module("user_code"), name)
+    torch.set_default_dtype(torch.float32)
+    return function
 
 
 def compiled(op: Callable[..., Any], backend: str, dynamic: bool) -> Any:

@@ -1,7 +1,7 @@
 """Turning planned cases into results. `replay` and the pytest plugin share this, and so their verdicts."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from goldens.errors import GoldensError, UnusableGolden, suggest
@@ -44,8 +44,8 @@ class Session:
         self.suites: dict[str, Picked] = {}
         self._policies: list[tuple[dict[str, str], Policy]] = []
 
-    def plan(self, selection: Selection) -> list[CaseData]:
-        self.suites = {picked.suite.name: picked for picked in pick(self.store, selection)}
+    def plan(self, selection: Selection, warn: Callable[[str], None] | None = None) -> list[CaseData]:
+        self.suites = {picked.suite.name: picked for picked in pick(self.store, selection, warn)}
         cases = [case for picked in self.suites.values() for case in picked.cases]
         ops = {case.op for case in cases}
         for op in self.target.kernels.keys() - ops:

@@ -137,8 +137,17 @@ class _Lean:
         return max(average, (self._outward - self._inward) / count / (0.01 + chance), key=abs)
 
 
+def _in_recorded_order(expected: Expected, found: Array) -> Array:
+    """`topk(sorted=False)` may give its values in any order."""
+    if not expected.params.get("unordered"):
+        return found
+    axis, shape = expected.param("axis"), expected.param("shape")
+    ranks = centre_of(expected, slice(None)).reshape(shape).argsort(axis).argsort(axis)
+    return np.take_along_axis(np.sort(widen(found).reshape(shape), axis), ranks, axis)
+
+
 def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
-    values, form = found[expected.name].reshape(-1), FORMATS[expected.dtype]
+    values, form = _in_recorded_order(expected, found[expected.name]).reshape(-1), FORMATS[expected.dtype]
     scores = np.empty(values.size, np.float32)
     leans = [_Lean(expected) for _ in range(1 + ("addend" in expected.facts))]  # a kernel keeps to one centre
     for part in chunks(values.size):

@@ -35,10 +35,28 @@ def _differ(expected: Expected, wanted: Array, got: Array) -> Array:
     return ~same(wanted, got, wanted.dtype.kind == "f", any_zero=True)
 
 
+def _too_far(expected: Expected, *picks: tuple[Array, Array]) -> Array:
+    """For keys that were computed, each of which rounding may have moved by its slack."""
+    axis, sides = expected.param("axis"), []
+    for keys, indices in picks:
+        slack = widen(np.take_along_axis(expected.fact("slack"), indices, axis))
+        order = np.argsort(keys, axis)
+        sides.append(
+            [np.take_along_axis(it, order, axis) if expected.param("unordered") else it for it in (keys, slack)]
+        )
+    (wanted, its_slack), (got, other_slack) = sides
+    return ~(same(wanted, got, inexact=True, any_zero=True) | (np.abs(got - wanted) <= its_slack + other_slack))
+
+
 def _judge_indices(expected: Expected, found: Array) -> Finding:
     indices, axis = _along_axis(expected, found), expected.param("axis")
     got, outside = _pick(expected, indices)
-    wrong = outside | _differ(expected, _pick(expected, _along_axis(expected, expected.values))[0], got)
+    recorded = _along_axis(expected, expected.values)
+    wanted = _pick(expected, recorded)[0]
+    if "slack" in expected.facts:
+        wrong = outside | _too_far(expected, (wanted, recorded), (got, np.where(outside, 0, indices)))
+    else:
+        wrong = outside | _differ(expected, wanted, got)
     if expected.param("scan"):
         steps = np.arange(indices.shape[axis]).reshape(-1, *[1] * (indices.ndim - axis - 1))
         wrong |= indices > steps

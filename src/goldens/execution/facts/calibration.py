@@ -187,11 +187,10 @@ class Calibration:
     def _without_bias(self, name: str) -> Array | None:
         """A right kernel may round this to the output's dtype before it adds the bias."""
         last = next((step for step in reversed(self._steps[name]) if step.rounds), None)
-        if (
-            last is None
-            or not isinstance(last.args.get("bias"), Ref)
-            or last.results[0].storage != self._refs[name].storage
-        ):
+        if last is None or not isinstance(last.args.get("bias"), Ref):
+            return None
+        casts = [step for step in self._steps[name] if step.index > last.index and step.name in aten.CASTS]
+        if (casts or [last])[-1].results[0].storage != self._refs[name].storage:
             return None
 
         def unbiased(step: Step, args: Arguments) -> Any:

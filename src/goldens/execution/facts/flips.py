@@ -60,6 +60,32 @@ def flipped_runs(trace: Trace, refs: Mapping[str, Ref], precision: Precision, se
             continue
 
 
+def doubt(trace: Trace, step: Step, keys: torch.Tensor) -> torch.Tensor:
+    """How far rounding may have moved each of a selection's keys."""
+    return (_nudged(trace, step, {"self": keys}, 0)["self"] - keys).abs().nan_to_num(0)
+
+
+def retied_run(trace: Trace, refs: Mapping[str, Ref], precision: Precision) -> tuple[dict[str, Array], int] | None:
+    """The results with every open choice made the other way round, and the size of the largest tie."""
+    largest = 1
+
+    def reversing(step: Step, args: Arguments) -> Any:
+        nonlocal largest
+        result = run_step(step, args)
+        if ties.leaves_choice_open(step) and args["self"].ndim:
+            largest = max(largest, ties.largest_tie(args["self"], step))
+            for output, other in zip(flat(result), [it.clone() for it in _shuffled(step, args, 0, torch.Generator())]):
+                output.copy_(other.flip(step.arg("dim")) if step.arg("sorted") is False else other)
+        return result
+
+    if not any(map(ties.leaves_choice_open, trace.behind(refs.values()))):
+        return None
+    try:
+        return Rerun(trace, precision, reversing).arrays(refs), largest
+    except RERUN_ERRORS:
+        return None
+
+
 def _shuffled(step: Step, args: Arguments, run: int, generator: torch.Generator) -> Any:
     keys, axis = args["self"], step.arg("dim")
     if keys.ndim == 0:

@@ -41,17 +41,24 @@ def derive(trace: Trace, ref: Ref) -> SumFacts | None:
     """None unless the tensor's elements are those of a single sum or product."""
     steps = trace.behind([ref])
     inexact = inexact_steps(steps)
+    cast = inexact[1] if len(inexact) == 2 and inexact[1].narrows else None
+    if cast and cast.results[0].dtype == ref.dtype and cast.upstream >> inexact[0].index & 1:
+        inexact.pop()  # a float32 result cast to half precision is the one final rounding
     if len(inexact) != 1 or inexact[0].name not in aten.SUMS | aten.PRODUCTS:
         return None
     step = inexact[0]
     later = [it for it in steps if it.upstream >> step.index & 1]
-    if step.results[0].dtype != ref.dtype or any(it.name not in ("clone", "copy", "cat", "stack") for it in later):
+    rounded_once = step.results[0].dtype == ref.dtype or (
+        step.results[0].dtype == torch.float32 and bits(ref.dtype) < 32
+    )
+    if not rounded_once or any(it.name not in ("clone", "copy", "_to_copy", "cat", "stack") for it in later):
         return None
     found: list[_Terms] = []
 
     def measuring(current: Step, args: Arguments) -> Any:
         if current is step:
-            found.append(_product_terms(step, args) if step.name in aten.PRODUCTS else _sum_terms(step, args, trace))
+            is_product = step.name in aten.PRODUCTS
+            found.append(_product_terms(step, args, ref.dtype) if is_product else _sum_terms(step, args, trace))
         return run_step(current, args)
 
     centre = Rerun(trace, wide, measuring).arrays({"": ref})[""]
@@ -72,7 +79,7 @@ def derive(trace: Trace, ref: Ref) -> SumFacts | None:
             max(4.0, 3 * _probe(to_array(terms.probe), double, step.name == "cumsum")) * (1 + double), 2
         ),
         "product": step.name in aten.PRODUCTS,
-        "single_product": step.name in aten.PRODUCTS and bits(ref.dtype) == 32,
+        "single_product": step.name in aten.PRODUCTS and bits(step.results[0].dtype) == 32,
         "rounds_product": False,
         "rounds_operand": False,
         **terms.params,
@@ -152,7 +159,7 @@ def _sum_terms(step: Step, args: Arguments, trace: Trace) -> _Terms:
     return terms
 
 
-def _product_terms(step: Step, args: Arguments) -> _Terms:
+def _product_terms(step: Step, args: Arguments, dtype: torch.dtype) -> _Terms:
     *addend, left, right = (
         it for name, it in args.items() if isinstance(it, torch.Tensor) and name not in step.destinations
     )
@@ -179,7 +186,7 @@ def _product_terms(step: Step, args: Arguments) -> _Terms:
     if beta != 0:
         terms.facts["norm"] = torch.hypot(norm, _finite(bias).abs())
     # One Ascend path rounds the product, and the scaled bias, to the output's dtype before it adds them.
-    if alpha == beta == 1 and bits(step.results[0].dtype) < 32:
+    if alpha == beta == 1 and bits(dtype) < 32:
         terms.addend = _finite(bias)
     elif beta != 0 or alpha != 1:
         terms.params["rounds_product"] = True

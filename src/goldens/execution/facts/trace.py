@@ -1,7 +1,7 @@
 """A call as the list of ATen ops that it ran, over the storages that they read and wrote."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -113,6 +113,24 @@ class Trace:
         for ref in refs:
             mask |= self.writers.get(ref.storage, 0)
         return self.in_mask(mask)
+
+    def in_single_precision(self) -> "Trace":
+        def lowered(value: Any) -> Any:
+            if isinstance(value, Ref):
+                return value._replace(dtype=lowered(value.dtype))
+            single = {torch.float64: torch.float32, torch.complex128: torch.complex64}
+            return single.get(value, value) if isinstance(value, torch.dtype) else value
+
+        steps = [
+            replace(
+                step,
+                args={name: map_arguments(lowered, value) for name, value in step.args.items()},
+                outputs=map_arguments(lowered, step.outputs),
+            )
+            for step in self.steps
+        ]
+        storages = {number: (lowered(dtype), length) for number, (dtype, length) in self.storages.items()}
+        return Trace(steps, self.leaves, storages, self.writers)
 
     def in_mask(self, mask: int) -> list[Step]:
         return [step for step in self.steps[: mask.bit_length()] if mask >> step.index & 1]
