@@ -4,6 +4,7 @@ from collections import Counter
 import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
+import xxhash
 from workspace import SCALAR_KERNELS, SHIPPED, STAND_IN, snapshot
 
 import goldens
@@ -76,9 +77,13 @@ def test_stock_h5py_reads_every_dataset(empty):
         with h5py.File(SHIPPED / case["file"]) as file:
             about = json.loads(file.attrs["goldens"])
             assert about["hash"] == case["hash"]
-            shapes = {name: file[name][()].shape for name in file}
+            arrays = {name: file[name][()] for name in file}
             for index, tensor in enumerate(about.get("tensors", [])):
-                assert shapes[f"tensor{index}"] == tuple(tensor["shape"])
+                values = arrays[f"tensor{index}"]
+                assert (list(values.shape), xxhash.xxh3_128_hexdigest(values.tobytes())) == (
+                    tensor["shape"],
+                    tensor["digest"],
+                )
 
 
 def test_the_addmm_golden_is_the_float32_product_rounded_back(empty):

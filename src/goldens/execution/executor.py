@@ -31,9 +31,11 @@ class Executor:
         modules = set(sys.modules)
         for name in setup.imports:
             user_code.import_extension(name)
-        self._replayer = Replayer(setup, device, preparing)
+        for kernel in setup.kernels.values():
+            user_code.kernel(kernel)
         if digest := user_code.digest_of_modules(set(sys.modules) - modules):
             self.environment["imported_code"] = digest
+        self._replayer = Replayer(setup, device, preparing)
         if setup.backend not in ("", "inductor"):
             from goldens.execution.compiling import check_backend
 

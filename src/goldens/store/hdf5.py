@@ -3,6 +3,7 @@
 import io
 import itertools
 import math
+import threading
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -20,8 +21,16 @@ _ATTRIBUTE = "goldens"
 _CHUNK_BYTES = 1 << 20
 _HDF5_ERRORS = (OSError, KeyError, ValueError, TypeError, RuntimeError, zstandard.ZstdError)
 
-_compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
-_decompress = zstandard.ZstdDecompressor().decompress
+
+class _Zstandard(threading.local):
+    """Its contexts are worth reusing, and not safe to share between threads."""
+
+    def __init__(self) -> None:
+        self.compress = zstandard.ZstdCompressor(level=1, write_checksum=True).compress
+        self.decompress = zstandard.ZstdDecompressor().decompress
+
+
+_zstd = _Zstandard()
 
 
 def write(description: bytes, arrays: Mapping[str, Array]) -> bytes:
@@ -43,7 +52,9 @@ def _write_array(file: Any, name: str, array: Array) -> None:
     chunk = _chunk_shape(array.shape, array.itemsize)
     corners = list(_corners(array.shape, chunk))
     sample = _padded(array, corners[len(corners) // 2], chunk)
-    shuffle = sample.size > 1024 and len(_compress(_shuffled(sample, array.itemsize))) < len(_compress(sample.data))
+    shuffle = sample.size > 1024 and len(_zstd.compress(_shuffled(sample, array.itemsize))) < len(
+        _zstd.compress(sample.data)
+    )
     dataset = file.create_dataset(
         name,
         array.shape,
@@ -57,7 +68,7 @@ def _write_array(file: Any, name: str, array: Array) -> None:
     )
     for corner in corners:
         raw = _padded(array, corner, chunk)
-        dataset.id.write_direct_chunk(corner, _compress(_shuffled(raw, array.itemsize) if shuffle else raw.data))
+        dataset.id.write_direct_chunk(corner, _zstd.compress(_shuffled(raw, array.itemsize) if shuffle else raw.data))
 
 
 def _chunk_shape(shape: tuple[int, ...], item_size: int) -> tuple[int, ...]:
@@ -149,7 +160,7 @@ def _read_chunks(dataset: Any, properties: Any, array: Array) -> None:
         # The decompressor allocates whatever a frame declares.
         if skipped_filters or size > _CHUNK_BYTES or zstandard.frame_content_size(frame) != size:
             raise ValueError("a chunk has the wrong size")
-        raw = np.frombuffer(_decompress(frame), np.uint8)
+        raw = np.frombuffer(_zstd.decompress(frame), np.uint8)
         if len(filters) == 2:
             raw = raw_bytes(raw.reshape(array.itemsize, -1).T)
         target = array[_region(corner, chunk)]

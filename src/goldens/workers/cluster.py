@@ -3,6 +3,7 @@
 import logging
 import os
 import site
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
@@ -71,6 +72,11 @@ class RayPool(Pool):
 
     def _settings(self) -> dict[str, str]:
         if self._address == "local":
+            early = sys.modules.get("ray")  # Ray reads that variable once, as it is imported
+            if early and not early.is_initialized() and early._private.ray_constants.ENABLE_RAY_CLUSTER:
+                raise GoldensError(
+                    "Ray is imported already, so it would reach outside; start it yourself with ray.init"
+                )
             return loopback_only(Path(self.enter_context(tempfile.TemporaryDirectory(prefix="goldens-ray-"))))
         # Someone else's cluster. HOME stays, since it holds that cluster's token.
         on_loopback = self._address.startswith(("localhost:", "127."))

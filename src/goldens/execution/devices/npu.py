@@ -16,7 +16,7 @@ from goldens.execution.devices.accelerator import Accelerator
 from goldens.execution.devices.base import Switch, attribute_switch
 from goldens.model.npu import BASE_FORMATS, FORMATS, NpuOptions, chip_matches, format_name
 
-_FALLBACK = re.compile(r"[^\n]*(fall back to run on the CPU|CPU fallback is disabled)[^\n]*")
+_FALLBACK = re.compile(r"[^\n]*(fall back to run on the CPU|CPU fallback is (dis|allow))[^\n]*")
 _FAULT = re.compile(r"\b50[0-9]{4}\b|The Inner error is reported|NPU out of memory|NPU function error")
 _BACKEND_PACKAGES = {
     "inductor": "inductor needs the triton-ascend package here, in the version that matches torch_npu",
@@ -138,7 +138,7 @@ class Npu(Accelerator):
             importlib.import_module("torch_npu._inductor")
         elif backend == "npu":
             compiler = torch._dynamo.backends.registry.lookup_backend(backend)
-            if "eager" in getattr(compiler, "__name__", "") or importlib.util.find_spec("torchair") is None:
+            if "eager" in getattr(compiler, "__name__", ""):
                 raise ModuleNotFoundError("this torch_npu was built without torchair, and would run graphs eagerly")
 
     def compiler_remedy(self, backend: str) -> str:
