@@ -55,6 +55,7 @@ def test_values_are_real_and_stored_once_and_a_failing_script_keeps_its_calls(em
 
 def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
     ops = "unique nonzero linalg.svd linalg.eigh sum softmax layer_norm topk polygamma where div nan_to_num bernoulli empty"
+    ops += " grid_sampler_2d"
     flags = [f"--op={op}" for op in ops.split()] + [
         "--dtype=float32,bfloat16",
         "--limit=8",
@@ -64,7 +65,7 @@ def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "tools/opinfo_sweep.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "left out, random" in done.stdout and "left out, uninitialised" in done.stdout
-    assert "cases of 13 ops" in done.stdout and "0.000% do not pass" in done.stdout
+    assert "cases of 14 ops" in done.stdout and "0.000% do not pass" in done.stdout
     assert "grad = " in (tmp_path / "store/cases/opinfo.toml").read_text()
 
 

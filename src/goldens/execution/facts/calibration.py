@@ -19,6 +19,7 @@ from goldens.execution.facts.trace import Ref, Step, Trace, bits, flat, inexact_
 from goldens.execution.tensors import dtype_name, is_inexact
 
 _RUNS = 16
+_NEAREST = 1
 _SHARE_THAT_REVEALS_ROUNDING = 0.05
 RERUN_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError, AssertionError)
 
@@ -114,6 +115,8 @@ class Calibration:
 
         def perturbing(inward: bool, step: Step, args: Arguments) -> Any:
             moved = with_changed_inputs(step, args, partial(self._moved, inward=inward)) if step.rounds else args
+            if step.name.startswith("grid_sampler") and step.arg("interpolation_mode") != _NEAREST:
+                moved["grid"] = self._moved(args["grid"] + 1) - 1  # a kernel adds 1 to a coordinate, and rounds
             return run_step(step, moved)
 
         for _ in range(_RUNS):
