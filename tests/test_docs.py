@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import re
 import subprocess
 import sys
@@ -26,6 +27,11 @@ tags = ["core"]
 """
 
 
+def on_one_core():
+    """So that each command starts one worker."""
+    os.sched_setaffinity(0, [random.choice(list(os.sched_getaffinity(0)))])
+
+
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("docs"))
@@ -42,7 +48,9 @@ def test_its_commands_run(empty, store, page):
         if language in ("toml", "python"):
             empty.write(block.splitlines()[0].removeprefix("# "), block)
         for line in block.splitlines() if language == "sh" else ():
-            done = subprocess.run(line, shell=True, cwd=empty.path, env=env, capture_output=True, text=True)
+            done = subprocess.run(
+                line, shell=True, cwd=empty.path, env=env, capture_output=True, text=True, preexec_fn=on_one_core
+            )
             assert done.returncode == int("# exits 1" in line), line + done.stdout + done.stderr
             assert "Traceback" not in done.stderr
             if line.startswith("goldens init"):

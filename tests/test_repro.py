@@ -41,7 +41,7 @@ def test_every_kind_of_verdict(empty, python):
         )
     # One import of torch, and a fork for each script.
     driver = """if True:
-        import os, runpy, sys, torch
+        import os, runpy, sys, unittest.mock, numpy, torch, torch._dynamo, torch.fx.experimental.symbolic_shapes
         for name in sys.argv[1:]:
             if not os.fork():
                 sys.path.insert(0, name)
