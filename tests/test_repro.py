@@ -41,12 +41,16 @@ def test_every_kind_of_verdict(empty, python):
         )
     # One import of torch, and a fork for each script.
     driver = """if True:
-        import os, runpy, sys, unittest.mock, numpy, torch, torch._dynamo, torch.fx.experimental.symbolic_shapes
+        import os, runpy, sys, unittest.mock, numpy, torch, torch.fx.experimental.symbolic_shapes
         for name in sys.argv[1:]:
             if not os.fork():
                 sys.path.insert(0, name)
                 sys.argv = [name]
-                runpy.run_path(f"{name}/repro.py")
+                try:
+                    runpy.run_path(f"{name}/repro.py")
+                except BaseException as ending:
+                    sys.stdout.flush()
+                    os._exit(getattr(ending, "code", 1))  # unloading torch takes a second
             print("exit", name, os.waitstatus_to_exitcode(os.wait()[1]), flush=True)
     """
     done = subprocess.run([python, "-c", driver, *NAMES], cwd=empty.path, capture_output=True, text=True)
