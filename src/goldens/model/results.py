@@ -1,7 +1,7 @@
 """The lines of a run file, and the exit code that they add up to."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Literal, TypeAlias
 
 import msgspec
@@ -120,10 +120,3 @@ def exit_code(counts: Mapping[str, Counter[str]], incidents: int = 0) -> int:
     if not counts or seen.intersection(UNCHECKED) or idle_modes(counts):
         return 2
     return 1 if incidents or seen.intersection(WRONG) else 0
-
-
-def count_by_mode(modes: Iterable[str], results: Iterable[Result]) -> dict[str, Counter[str]]:
-    counts: dict[str, Counter[str]] = {mode: Counter() for mode in modes}
-    for result in results:
-        counts[result.mode][result.status] += 1
-    return counts
