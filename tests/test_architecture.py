@@ -9,7 +9,8 @@ PACKAGE = ROOT / "src" / "goldens"
 LAYERS = [
     {"__init__", "__main__", "cli", "pytest_plugin", "pytest_items"},
     {"api"},
-    {"workflows", "report"},
+    {"workflows"},
+    {"repro", "report"},
     {"workers"},
     {"execution"},
     {"suites", "runs"},
@@ -19,7 +20,6 @@ LAYERS = [
     {"arrays"},
     {"errors", "limits", "version"},
 ]
-STANDS_ALONE = "workflows/repro_harness.py"  # copied out, and never imported
 
 
 def imports():
@@ -46,7 +46,7 @@ def test_imports_point_down():
 
 def test_each_heavy_library_has_one_home():
     def users(library):
-        return {file for file, name in imports() if f"{name}.".startswith(f"{library}.")} - {STANDS_ALONE}
+        return {file for file, name in imports() if f"{name}.".startswith(f"{library}.")}
 
     assert {file.split("/")[0] for file in users("torch")} == {"execution"}
     assert users("torch.testing") == {"execution/harvest/opinfo.py"}

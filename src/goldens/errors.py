@@ -1,6 +1,6 @@
 """Errors that mean "could not check". Each message names a cause and a remedy."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from typing import Literal
 
@@ -43,6 +43,10 @@ def suggest(word: str, valid: Iterable[str]) -> str:
     if not choices:
         return "there are none"
     return "choose from " + ", ".join(choices[:24]) + (", ..." if len(choices) > 24 else "")
+
+
+def first_and_more(names: Sequence[str]) -> str:
+    return names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
 
 def check_keys(table: Iterable[str], valid: Iterable[str], what: str = "key") -> None:

@@ -10,7 +10,7 @@ import pytest
 
 from goldens.errors import GoldensError
 from goldens.model.case import CaseData
-from goldens.model.results import Incident, Result, idle_modes
+from goldens.model.results import Incident, KernelUse, Result, describe_idle, describe_lost, idle_modes
 from goldens.report.table import printable, result_row
 from goldens.store.store import Store
 from goldens.suites.selection import Selection
@@ -21,7 +21,6 @@ from goldens.workflows.session import Session
 class Replaying:
     def __init__(self, config: pytest.Config) -> None:
         option = config.option
-        self._warnings: list[str] = []
         try:
             target = make_target(
                 option.goldens_device,
@@ -36,12 +35,13 @@ class Replaying:
             number = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
             target.cards = [target.cards[number % len(target.cards)]]
             self.session = Session(Store(option.goldens, option.goldens_baseline), target)
-            self.cases = self.session.plan(Selection(tags=option.goldens_tag), self._warnings.append)
+            self.cases = self.session.plan(Selection(tags=option.goldens_tag))
         except GoldensError as error:
             raise pytest.UsageError(f"--goldens: {error}") from None
         self.incidents: list[Incident] = []
         self._unit_results: dict[str, Result] = {}
         self._outcomes: dict[str, Counter[str]] = defaultdict(Counter)
+        self._kernel_use = KernelUse(target.kernels)
         self._problems: list[str] = []
         self._refusal = ""
 
@@ -80,20 +80,20 @@ class Replaying:
             outcome.force_exception(pytest.fail.Exception(message, pytrace=False))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.when == "call" and (mode := dict(report.user_properties).get("goldens_mode")):
-            self._outcomes[str(mode)]["skip" if report.skipped else "pass"] += 1
+        properties = {key: str(value) for key, value in report.user_properties}
+        if report.when == "call" and (mode := properties.get("goldens_mode")):
+            self._outcomes[mode]["skip" if report.skipped else "pass"] += 1
+            self._kernel_use.add(properties["goldens_op"], mode, properties.get("goldens_status", "error"))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         with self.session.pool:
-            self._problems = [
-                f"nothing passed in {mode} mode: every case was skipped or excused"
-                for mode in idle_modes(self._outcomes)
-            ]
+            self._problems = [describe_lost(self.session.lost)] if self.session.lost else []
+            self._problems += [*map(describe_idle, idle_modes(self._outcomes)), *self._kernel_use.problems()]
         if self._problems and not session.exitstatus and not hasattr(session.config, "workerinput"):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        for problem in self._warnings + self._problems:
+        for problem in self._problems:
             terminalreporter.line(f"goldens: {problem}", red=True)
 
 
@@ -114,10 +114,11 @@ class _Replay(pytest.Item):
         super().__init__(**node)
         self._replaying, self._case, self._mode = replaying, case, mode
         self.extra_keyword_matches.update(case.tags, [case.op])
-        self.user_properties += [("goldens_mode", mode), ("goldens_hash", case.hash)]
+        self.user_properties += [("goldens_mode", mode), ("goldens_hash", case.hash), ("goldens_op", case.op)]
 
     def runtest(self) -> None:
         row = result_row(self._replaying.result(self._case, self._mode))
+        self.user_properties.append(("goldens_status", row.label))
         if row.label == "skip":
             pytest.skip(row.message)
         text = printable("\n".join([f"{row.label}: {row.message}", *row.notes, row.log]).strip())

@@ -58,14 +58,17 @@ def is_foreign(name: str) -> bool:
 def to_numpy(name: str) -> np.dtype[Any]:
     import numpy as np
 
-    if is_foreign(name):
-        import ml_dtypes
+    from goldens.arrays import foreign
 
-        return np.dtype(getattr(ml_dtypes, name))
-    return np.dtype(name)
+    return foreign.dtype(name) if is_foreign(name) else np.dtype(name)
+
+
+def name_of(dtype: np.dtype[Any]) -> str:
+    """A repro folder holds foreign dtypes as float32, with their names in the metadata."""
+    return dtype.metadata["foreign"] if dtype.metadata and "foreign" in dtype.metadata else _name_of(dtype)
 
 
 @cache
-def name_of(dtype: np.dtype[Any]) -> str:
+def _name_of(dtype: np.dtype[Any]) -> str:
     """NumPy works a dtype's name out anew at each use, slowly."""
     return dtype.name

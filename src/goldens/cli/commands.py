@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -46,14 +47,14 @@ def _named(given: Namespace, names: str) -> dict[str, Any]:
     return {name: getattr(given, name) for name in names.split()}
 
 
-def _write_reports(given: Namespace, content: table.Table) -> None:
-    files.write_reports(content, {name: getattr(given, name) for name in files.FORMATS})
+def _reporting(given: Namespace) -> AbstractContextManager[Callable[[table.Table], None]]:
+    return files.reporting({name: getattr(given, name) for name in files.FORMATS})
 
 
-def _show_run(given: Namespace, run: Run) -> int:
+def _show_run(given: Namespace, run: Run, write_reports: Callable[[table.Table], None]) -> int:
     content = table.of_run(run)
     _print(terminal.run_lines(run, content, given.all))
-    _write_reports(given, content)
+    write_reports(content)
     return run.exit_code
 
 
@@ -91,10 +92,11 @@ def replay(given: Namespace) -> int:
     flags = _named(given, "store baseline device backend out imports allow_code any_soc timeout")
     flags |= _named(given, "jobs shard resume compile_cache keep_outputs ray")
     flags |= {"tags": given.tag, "modes": ",".join(given.mode or ["eager,compiled"]), "impl": parse_impl(given.impl)}
-    with shown() as progress:
-        run = api.replay(given.select, progress=progress, **flags)
-    _print([f"run file: {run.paths[0]}\n"])
-    return _show_run(given, run)
+    with _reporting(given) as write_reports:
+        with shown() as progress:
+            run = api.replay(given.select, progress=progress, **flags)
+        _print([f"run file: {run.paths[0]}\n"])
+        return _show_run(given, run, write_reports)
 
 
 def list_cases(given: Namespace) -> int:
@@ -143,31 +145,27 @@ def diff(given: Namespace) -> int:
     result = api.diff(*split_sides(given.sides), store=given.store, baseline=given.baseline)
     if given.json:
         sys.stdout.buffer.writelines(msgspec.json.encode(change) + b"\n" for change in result.changes)
-        _print(result.incidents, errors=True)
+        _print(result.incidents + result.doubts, errors=True)
     else:
         _print(terminal.diff_lines(result, given.all))
-    _write_reports(given, table.of_diff(result))
+    with _reporting(given) as write_reports:
+        write_reports(table.of_diff(result))
     return result.exit_code
 
 
 def report(given: Namespace) -> int:
     """summarise a run, and write its reports; exits as the replay did"""
-    return _show_run(given, Run(given.runs).require_all_shards())
+    with _reporting(given) as write_reports:
+        return _show_run(given, Run(given.runs).require_all_shards(), write_reports)
 
 
 def repro(given: Namespace) -> int:
     """write a folder that shows a case's failure with torch and NumPy alone"""
-    from goldens.workflows import repro
+    from goldens.workflows.repro import repro
 
-    store = _store(given)
-    picked, case = pick_one(store, given.case)
+    flags = _named(given, "device backend imports allow_code") | {"modes": given.mode, "impl": parse_impl(given.impl)}
     run = Run(given.run_file) if given.run_file else None
-    settings = repro.settings_of(run, case) if run else {"modes": "eager"}
-    flags = {"device": given.device, "modes": given.mode, "backend": given.backend, "impl": parse_impl(given.impl)}
-    settings |= {key: value for key, value in flags.items() if value}
-    target = make_target(**settings, imports=given.imports, allow_code=given.allow_code)
-    folder = Path(given.out or f"repro-{case.hash[:12]}")
-    repro.write_repro(store, picked, case, target, folder, run.header.environment if run else {})
+    folder = repro(_store(given), given.case, run, flags, Path(given.out) if given.out else None)
     _print([f"wrote {folder}; run `python {folder / 'repro.py'}`"])
     return 0
 

@@ -118,7 +118,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
     commands.repro: (
         *(_CASE, *_STORE),
         _flag("-o", "--out", metavar="DIR", help="the folder to write (default repro-HASH)"),
-        _flag("--run", dest="run_file", metavar="RUN", help="take the device, mode and kernel from this run"),
+        _flag("--run", dest="run_file", metavar="RUN", help="take the device, mode, kernel and imports from this run"),
         _flag("--device", help="default npu"),
         _flag("--mode", help="eager (default), compiled or dynamic"),
         _flag("--backend", metavar="NAME", help="default inductor"),

@@ -10,8 +10,9 @@ from goldens.arrays.content import Array, fast_digest, strided
 from goldens.arrays.dtypes import name_of
 from goldens.compare import failures, rules
 from goldens.errors import Stale
-from goldens.model.golden import RULE_VERSIONS, Expectation, GoldenMeta, Returned
+from goldens.model.golden import RULE_VERSIONS, Expectation, GoldenMeta, MemoryFault, Returned
 from goldens.model.inputs import Input
+from goldens.model.ops import is_function
 from goldens.model.policy import PROFILES
 from goldens.model.results import Checked, Failure
 from goldens.model.values import TensorSpec
@@ -31,6 +32,7 @@ class Observed:
     arrays: dict[str, Array]  # returned values, and every input as it is now
     bases: dict[str, Array]  # each base buffer, by the position of the input that owns it
     layouts: dict[str, Layout | None]  # where each input now lies in its base; None if it has left it
+    memory_faults: list[MemoryFault] = field(default_factory=list)
 
 
 @dataclass
@@ -84,11 +86,21 @@ def judge_call(
     broken = list(_check_returned(meta.returned, observed.returned)) or list(_check_shapes(meta, arrays))
     if broken:
         return Verdict(broken)
-    verdict = judge_tensors(golden, arrays, leniency, _before(specs, inputs))
-    if side_effects := list(_check_inputs(meta, observed, specs, inputs)):
+    verdict = judge_tensors(golden, by_truth(arrays, inputs), leniency, _before(specs, inputs))
+    if side_effects := [*_check_inputs(meta, observed, specs, inputs), *_check_memory(meta, observed)]:
         verdict.failures += side_effects
         verdict.hint = ""
     return verdict
+
+
+def by_truth(arrays: dict[str, Array], inputs: Mapping[str, Input]) -> dict[str, Array]:
+    """A bool input may hold bytes above 1. A right kernel may copy those, or write 1 for them."""
+    masks = [given.values.view(np.uint8) for given in inputs.values() if given.values.dtype == bool]
+    odd_bytes = [byte for mask in masks for byte in np.unique(mask[mask > 1])]
+    if not odd_bytes:
+        return arrays
+    bools = {name: array.view(np.uint8) for name, array in arrays.items() if array.dtype == bool}
+    return arrays | {name: np.where(np.isin(it, odd_bytes), np.uint8(1), it).view(bool) for name, it in bools.items()}
 
 
 def judge_tensors(
@@ -186,6 +198,13 @@ def _check_inputs(
                 yield failures.of_side_effect(
                     state.position, "of its buffer changed outside the view", before, after, outside
                 )
+
+
+def _check_memory(meta: GoldenMeta, observed: Observed) -> Iterator[Failure]:
+    if meta.memory_faults is None and is_function(meta.call.op):
+        return  # goldens 1.0 did not note what the function itself does, and any of this may be meant
+    excused = {(fault.tensor, fault.kind) for fault in meta.memory_faults or ()}
+    yield from (Failure(it.tensor, it.message) for it in observed.memory_faults if (it.tensor, it.kind) not in excused)
 
 
 def has_moved(spec: TensorSpec, layout: Layout | None) -> bool:

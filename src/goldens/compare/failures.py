@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from goldens.arrays.content import Array
+from goldens.arrays.dtypes import name_of
 from goldens.compare.explain import explain
 from goldens.compare.rules import Expected, Finding
 from goldens.compare.rules.base import FORMATS, widen
@@ -46,7 +47,7 @@ def show_element(values: Array, index: tuple[int, ...]) -> str:
     if element.dtype.kind == "b":
         byte = int(values.view(np.uint8)[index])
         return str(bool(byte)) if byte < 2 else f"byte {byte}"
-    form = FORMATS.get(element.dtype.name)
+    form = FORMATS.get(name_of(values.dtype))
     if form is None:
         return str(element)
     return f"{widen(element).item():.{int(form.fraction_bits * 0.302) + 3}g}"

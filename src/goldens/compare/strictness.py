@@ -9,6 +9,8 @@ from goldens.compare.rules.budget import allowance, centre_of
 
 def is_as_strict(old: Golden, new: Golden) -> bool:
     """A function can be rewritten to give the same result by steps that round far more, or far less."""
+    if old.meta.memory_faults != new.meta.memory_faults:
+        return False
     return all(_alike(old.expected(a), new.expected(b)) for a, b in zip(old.meta.tensors, new.meta.tensors))
 
 

@@ -1,21 +1,22 @@
 """Making a case's call on a device, and reading back all that it did."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
-from goldens.arrays.content import Array, strided
+from goldens.arrays.content import Array, fast_digest, strided
 from goldens.compare.call import Layout, Observed, owner_of
 from goldens.errors import GoldensError, Unrecordable
+from goldens.execution import memory_faults, process_state
 from goldens.execution.devices import Device
 from goldens.execution.operators import Operator
-from goldens.execution.tensors import dtype_name, from_array, is_inexact, to_array
+from goldens.execution.tensors import HOST, copy_to, dtype_name, from_array, is_inexact, to_array
 from goldens.model.case import NO_NPU_OPTIONS, Call
-from goldens.model.golden import Returned
+from goldens.model.golden import MemoryFault, Returned
 from goldens.model.inputs import Input, upstream_gradient
 from goldens.model.npu import NpuOptions
 from goldens.model.values import Json, TensorSpec, decode_number, keyword_position
@@ -23,6 +24,16 @@ from goldens.model.values import Json, TensorSpec, decode_number, keyword_positi
 HAS_NAMED_TENSORS = hasattr(torch.Tensor, "refine_names")
 
 Leaves = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    """What a case calls."""
+
+    function: Operator
+    settings: process_state.Changes = field(default_factory=dict)  # as its file and the extensions left them
+    is_users: bool = False  # a kernel or a suite's function, which may work on the host on purpose
+    spelling: Callable[[Operator, Mapping[str, torch.Tensor]], Any] | None = None  # a repro script's own call
 
 
 @dataclass
@@ -34,6 +45,7 @@ class Placed:
     bases: dict[str, torch.Tensor]
     device: torch.device
     named: bool = False
+    incoming: dict[str, tuple[torch.Tensor, Array]] = field(default_factory=dict)  # gradients, and their first values
 
 
 def place(
@@ -47,7 +59,7 @@ def place(
     placed = Placed(specs, {}, {}, device.handle, named)
     for position, given in inputs.items():
         host = from_array(given.values)
-        placed.bases[position] = host.clone() if specs[position].host else device.upload(host, options)
+        placed.bases[position] = copy_to(host, HOST) if specs[position].host else device.upload(host, options)
     for position, spec in specs.items():
         base = placed.bases[owner_of(position, spec)]
         tensor = base.detach() if spec.is_whole_base else base.as_strided(spec.shape, spec.strides, spec.offset)
@@ -59,17 +71,23 @@ def place(
     return placed
 
 
-def invoke(function: Operator, call: Call, placed: Placed, upstream: dict[int, Array] | None = None) -> Leaves:
+def invoke(subject: Subject, call: Call, placed: Placed, upstream: dict[int, Array] | None = None) -> Leaves:
     """What the call returned and the gradients that the case asks for, flat and by name."""
     tensors = placed.tensors | {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
     args = _build(call.args, "args", tensors, placed)
     kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in call.kwargs.items()}
     # A factory has no input to take its device from.
     is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
-    with placed.device if is_factory else nullcontext():
-        leaves = dict(_flatten(function(*args, **kwargs), "output"))
+    function, spelling = subject.function, subject.spelling
+    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext():
+        returned = spelling(function, tensors) if spelling else function(*args, **kwargs)
+    leaves = dict(_flatten(returned, "output"))
     if call.grad:
-        leaves |= _gradients(call, tensors, leaves, {} if upstream is None else upstream)
+        outputs, incoming = _differentiable(call, leaves, placed, {} if upstream is None else upstream)
+        wanted = [tensors[position] for position in call.grad]
+        with process_state.contained(subject.settings):
+            found = torch.autograd.grad(outputs, wanted, incoming, allow_unused=True)
+        leaves |= {f"grad({at})": _or_zeros(grad, tensor) for at, tensor, grad in zip(call.grad, wanted, found)}
     return leaves
 
 
@@ -116,26 +134,35 @@ def _flatten(value: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def _gradients(call: Call, tensors: Mapping[str, torch.Tensor], leaves: Leaves, upstream: dict[int, Array]) -> Leaves:
-    outputs, seeds = [], []
-    for index, leaf in enumerate(leaves.values()):
+def _differentiable(
+    call: Call, leaves: Leaves, placed: Placed, upstream: dict[int, Array]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """The outputs that have a gradient, and the gradient that comes into each."""
+    outputs, incoming = [], []
+    for index, (name, leaf) in enumerate(leaves.items()):
         if isinstance(leaf, torch.Tensor) and leaf.requires_grad and is_inexact(leaf.dtype):
             if index not in upstream:
                 upstream[index] = upstream_gradient(tuple(leaf.shape), dtype_name(leaf.dtype), index, call.seed)
             outputs.append(leaf)
-            seeds.append(from_array(upstream[index].copy()).to(leaf.dtype).to(leaf.device))
+            incoming.append(from_array(upstream[index].copy()).to(leaf.dtype).to(leaf.device))
+            placed.incoming[name] = incoming[-1], upstream[index]
     if not outputs:
         raise Unrecordable("not differentiable", "the case asks for gradients, but no output is differentiable")
-    wanted = [tensors[position] for position in call.grad]
-    found = torch.autograd.grad(outputs, wanted, seeds, allow_unused=True)
-    # Eager gives None for an unused input, and a compiler may give zeros.
-    return {
-        f"grad({position})": torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device) if grad is None else grad
-        for position, tensor, grad in zip(call.grad, wanted, found)
-    }
+    return outputs, incoming
 
 
-def observe(placed: Placed, leaves: Leaves) -> Observed:
+def _or_zeros(gradient: torch.Tensor | None, tensor: torch.Tensor) -> torch.Tensor:
+    """Eager gives None for an unused input, and a compiler may give zeros."""
+    return torch.zeros(tensor.shape, dtype=tensor.dtype).to(tensor.device) if gradient is None else gradient
+
+
+def own_results(placed: Placed, leaves: Leaves) -> dict[str, torch.Tensor]:
+    """The results whose memory the call found for itself."""
+    given = {_address(tensor) for tensor in (*placed.tensors.values(), *(it for it, _ in placed.incoming.values()))}
+    return {name: it for name, it in leaves.items() if memory_faults.has_memory(it) and _address(it) not in given}
+
+
+def observe(call: Call, placed: Placed, leaves: Leaves) -> Observed:
     observed = Observed([], {}, {position: to_array(base) for position, base in placed.bases.items()}, {})
     for position, tensor in placed.tensors.items():
         owner = owner_of(position, placed.specs[position])
@@ -153,7 +180,18 @@ def observe(placed: Placed, leaves: Leaves) -> Observed:
         else:
             raise Unrecordable("not plain data", f"{name} is a {type(leaf).__name__}; return tensors or numbers")
         observed.returned.append(returned)
+    # A gradient may be a view of anything: autograd copies it before anyone can write to it.
+    outputs = {name: tensor for name, tensor in own_results(placed, leaves).items() if not is_gradient(name)}
+    observed.memory_faults += memory_faults.of_outputs(call, outputs, placed.tensors, placed.bases)
+    observed.memory_faults += _written_gradients(placed)
     return observed
+
+
+def _written_gradients(placed: Placed) -> Iterator[MemoryFault]:
+    for name, (tensor, before) in placed.incoming.items():
+        if tensor.shape != before.shape or fast_digest(to_array(tensor)) != fast_digest(before):
+            message = "the backward wrote to its incoming gradient, which other branches of a model may still need"
+            yield MemoryFault(name, "incoming_gradient", message)
 
 
 def _download(tensor: torch.Tensor, placed: Placed) -> Array:

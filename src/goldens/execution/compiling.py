@@ -5,14 +5,20 @@ from typing import Any
 
 import torch
 import torch._dynamo
+import torch._functorch.config
+import torch._inductor.config
 from torch._dynamo import exc
 from torch._dynamo.backends import registry
 
+from goldens.compare.raising import causes
 from goldens.errors import GoldensError, describe, suggest
+from goldens.execution import variables
 from goldens.execution.devices import Device
 from goldens.execution.operators import Operator
 
 _EAGER_BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs", "npugraphs")
+# They replay captured launches into the same buffers, and say so.
+REUSING_BACKENDS = ("cudagraphs", "npugraphs", "npugraph_ex")
 _BACKEND_PACKAGES = {
     "npu": "torch_npu and torchair",
     "npugraphs": "torch_npu",
@@ -47,6 +53,11 @@ class Compiled:
         config: Any = torch._dynamo.config
         config.suppress_errors = False
         config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 16
+        # These caches know a graph by its ops' names, so they would serve an op's old code after an edit.
+        # What inductor builds is still cached, by the text that it generated.
+        inductor_config: Any = torch._inductor.config
+        inductor_config.fx_graph_cache = inductor_config.fx_graph_remote_cache = False
+        torch._functorch.config.enable_autograd_cache = False
         self._backend_name = backend
         inductor = backend == "inductor"
         self._backend = (
@@ -83,6 +94,7 @@ class Compiled:
 def compiler_problem(device: Device, backend: str) -> str:
     """Why this machine cannot compile even a trivial function, and what to do. Empty if it can."""
     try:
+        variables.drop_substitutions()
         device.load_compiler(backend)
         trial = Compiled(lambda tensor: tensor * 2 + 1, backend, dynamic=False)
         trial.function(torch.ones(8).to(device.handle))
@@ -108,12 +120,7 @@ def saw_exception(error: BaseException) -> bool:
 
 def underlying(error: BaseException) -> list[BaseException]:
     """What a compiler's exception wraps."""
-    chain: list[BaseException] = []
-    link: BaseException | None = error
-    while link is not None and link not in chain:
-        chain.append(link)
-        link = getattr(link, "inner_exception", None) or link.__cause__ or link.__context__
-    return [link for link in chain if not type(link).__module__.startswith(("torch._dynamo", "torch._inductor"))]
+    return [it for it in causes(error) if not type(it).__module__.startswith(("torch._dynamo", "torch._inductor"))]
 
 
 def is_wrapped(error: BaseException) -> bool:

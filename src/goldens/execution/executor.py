@@ -5,36 +5,35 @@ import importlib.metadata
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import torch
 
 from goldens.errors import GoldensError, describe
-from goldens.execution import host_memory, user_code
+from goldens.execution import host_memory, user_code, variables
+from goldens.execution.census import Census
 from goldens.execution.devices import open_device
 from goldens.execution.replayer import Replayer
+from goldens.model.identity import Code, identifying
 from goldens.model.tasks import Answer, EvaluateTask, RecordTask, Refused, Replayed, ReplayTask, Setup, Task
-from goldens.version import __version__
+from goldens.store import fingerprints
 
 
 class Executor:
     def __init__(self, setup: Setup, preparing: Callable[[bool], None]) -> None:
         host_memory.keep_freed_memory()
         torch.set_num_threads(1)  # a float32 sum changes with the thread count
+        variables.drop_substitutions()
+        variables.keep_out_of_current_folder(setup.scratch)
         device = open_device(setup.device, setup.card)
         self.environment = device.environment()
+        self._census = Census(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
+        self.code = self._census.news() + self._census.kernels(device.kernel_folders()) if setup.replays else []
         if setup.backend and setup.compile_cache:
-            folder = os.path.join(setup.compile_cache, _cache_key(self.environment, setup.backend))
+            folder = os.path.join(setup.compile_cache, _cache_key(self.environment, self.code, setup.backend))
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
-        modules = set(sys.modules)
-        for name in setup.imports:
-            user_code.import_extension(name)
-        for kernel in setup.kernels.values():
-            user_code.kernel(kernel)
-        if digest := user_code.digest_of_modules(set(sys.modules) - modules):
-            self.environment["imported_code"] = digest
+        self._load_users_code(setup)
         self._replayer = Replayer(setup, device, preparing)
         if setup.backend not in ("", "inductor"):
             from goldens.execution.compiling import check_backend
@@ -42,17 +41,35 @@ class Executor:
             check_backend(setup.backend)
         self._record: Callable[[RecordTask], Answer] | None = None
 
+    def _load_users_code(self, setup: Setup) -> None:
+        if setup.imports or setup.kernels:
+            self._census.listen()
+        self.code += dict.fromkeys(self._census.sent(kernel.source) for kernel in setup.kernels.values())
+        for name in setup.imports:
+            user_code.import_extension(name)
+        for kernel in setup.kernels.values():
+            user_code.kernel(kernel)
+        if setup.replays and (imported := self._census.news()):
+            self.environment["imported_code"] = fingerprints.of_text(str(_portable(imported)))
+            self.code += imported
+        self.code += self._census.as_now(setup.earlier_code, self.code)
+
     def run(self, tasks: list[Task]) -> Iterator[Answer]:
         """An answer for each task, up to the first that leaves this process unfit for more."""
         self._replayer.start_unit()
         for task in tasks:
-            # What one case's code did to torch must not reach the next.
-            torch.set_default_dtype(torch.float32)
-            torch.set_grad_enabled(True)
-            answer = self._replayer.replay(task, task is tasks[-1]) if isinstance(task, ReplayTask) else self._do(task)
+            answer = self._replay(task, task is tasks[-1]) if isinstance(task, ReplayTask) else self._do(task)
             yield answer
             if isinstance(answer, Replayed) and answer.retire:
                 return
+
+    def _replay(self, task: ReplayTask, ends_unit: bool) -> Replayed:
+        if task.code:
+            self._census.listen()
+            self._census.ignore(task.code)  # the run's selection has its digest
+        answer = self._replayer.replay(task, ends_unit)
+        answer.result.code = self._census.news()
+        return answer
 
     def _do(self, task: EvaluateTask | RecordTask) -> Answer:
         from goldens.execution import python_suite, recorder
@@ -70,11 +87,21 @@ class Executor:
             return Refused(describe(error))
 
 
-def _cache_key(environment: dict[str, str], backend: str) -> str:
-    """Any upgrade gives an empty cache: of a package, torch's commit, CANN, the driver or the C++ compiler."""
+def _own_folders(setup: Setup) -> list[str]:
+    folders = [os.getcwd()] + [os.path.dirname(kernel.source.path) for kernel in setup.kernels.values()]
+    folders += [user_code.place_of_extension(name)[0] for name in setup.imports]
+    return [folder for folder in folders if os.path.realpath(folder) != "/"]
+
+
+def _portable(loaded: list[Code]) -> list[tuple[str, str]]:
+    return sorted((code.name, code.digest) for code in loaded)
+
+
+def _cache_key(environment: dict[str, str], loaded: list[Code], backend: str) -> str:
+    """Any upgrade or edit gives an empty cache: of a package, a library, CANN, the driver or the C++ compiler."""
     packages = sorted(f"{package.name}=={package.version}" for package in importlib.metadata.distributions())
     compiler = ""
     with suppress(OSError):
         compiler = subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, text=True).stdout
-    parts = [environment, backend, packages, compiler, torch.version.git_version, __version__]
+    parts = [identifying(environment), environment["capability"], _portable(loaded), backend, packages, compiler]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

@@ -12,7 +12,7 @@ from goldens.arrays.dtypes import name_of
 from goldens.compare import call as judging
 from goldens.compare.rules import Expected, Leniency, judge
 from goldens.errors import GoldensError, Unrecordable, describe
-from goldens.execution import calls, host_memory, operators, user_code
+from goldens.execution import calls, host_memory, memory_faults, user_code
 from goldens.execution.devices.base import Device, host_environment
 from goldens.execution.facts.choose import choose_rules, may_be_refused
 from goldens.execution.facts.tracing import Traced, trace_call
@@ -38,8 +38,9 @@ class _InMemory(judging.Golden):
 class NativeRun:
     """A call made plainly on the CPU, as replay will make it. Refuses one with no single right result."""
 
-    def __init__(self, function: operators.Operator, call: Call, inputs: Mapping[str, Input]) -> None:
-        self.function, self.call, self.inputs, self.specs = function, call, inputs, call.tensors()
+    def __init__(self, subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> None:
+        self.subject, self.call, self.inputs, self.specs = subject, call, inputs, call.tensors()
+        self.earlier = memory_faults.EarlierResults()
         torch.default_generator.manual_seed(0x5EED)
         generators = _generator_states(call)
         self.observed = self.run()
@@ -52,7 +53,9 @@ class NativeRun:
     def run(self, *poison: int) -> judging.Observed:
         placed = self.place()
         with host_memory.poisoned(*poison):
-            return calls.observe(placed, calls.invoke(self.function, self.call, placed))
+            leaves = calls.invoke(self.subject, self.call, placed)
+            self.earlier.hold(calls.own_results(placed, leaves))
+            return calls.observe(self.call, placed, leaves)
 
     def matches(self, other: judging.Observed) -> bool:
         def digests(observed: judging.Observed) -> list[Any]:
@@ -61,7 +64,7 @@ class NativeRun:
         return digests(self.observed) == digests(other)
 
     def traced(self) -> Traced:
-        traced = trace_call(self.function, self.call, self.place, self.inputs, self.observed, _OTHER_POISON)
+        traced = trace_call(self.subject, self.call, self.place, self.inputs, self.observed, _OTHER_POISON)
         if self.matches(traced.observed) or self.matches(self.run(_OTHER_POISON)):
             return traced
         if self.matches(self.run()):
@@ -86,20 +89,20 @@ class Recorder:
         if call.op == UNUSABLE_OP:
             raise GoldensError(call.args[0])
         name = call.reference if is_function(call.reference) else call.op
-        function = user_code.function(task.code, name.partition(":")[2]) if task.code else operators.resolve(name)
+        subject = user_code.function(task.code, name.partition(":")[2]) if task.code else user_code.operator(name)
         inputs = self._inputs.build(call, call.tensors(), lambda digest: read_input(task.inputs[digest], digest))
-        meta, arrays = compute_golden(function, call, task.case.hash, inputs)
+        meta, arrays = compute_golden(subject, call, task.case.hash, inputs)
         meta.environment = self._environment
         return Recorded(write_golden(meta, arrays), meta.outputs_digest(), meta.rules(), meta.environment, meta.notes)
 
 
 def compute_golden(
-    function: operators.Operator, call: Call, case_hash: str, inputs: Mapping[str, Input]
+    subject: calls.Subject, call: Call, case_hash: str, inputs: Mapping[str, Input]
 ) -> tuple[GoldenMeta, dict[str, Array]]:
     states = [InputState(position, given.digest) for position, given in inputs.items()]
     meta = GoldenMeta(GOLDEN_FORMAT, case_hash, call, {}, states)
     try:
-        native = NativeRun(function, call, inputs)
+        native = NativeRun(subject, call, inputs)
     except (GoldensError, MemoryError):
         raise
     except (Exception, SystemExit) as error:
@@ -112,6 +115,7 @@ def compute_golden(
     judged, written = _judged_tensors(native, traced.written_inputs)
     meta.inputs = [InputState(state.position, state.digest, state.position in written) for state in states]
     meta.returned = native.observed.returned
+    meta.memory_faults = [*native.observed.memory_faults, *native.earlier.reused_by(traced.own_results)]
     expected, meta.notes = choose_rules(traced, judged, call, case_hash)
 
     arrays = {}
@@ -132,10 +136,10 @@ def compute_golden(
     return meta, arrays
 
 
-def check_recordable(function: operators.Operator, call: Call, inputs: Mapping[str, Input]) -> judging.Observed:
+def check_recordable(subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> judging.Observed:
     """Raises what recording the call would, at a fraction of the cost. Gives what the plain call did."""
     try:
-        native = NativeRun(function, call, inputs)
+        native = NativeRun(subject, call, inputs)
     except GoldensError:
         raise
     except Exception as error:
@@ -169,4 +173,4 @@ def _judged_tensors(native: NativeRun, traced_writes: set[str]) -> tuple[dict[st
             judged[judging.base_name(owner)] = observed.bases[owner]
     if not observed.arrays and not any(leaf.kind != "None" for leaf in observed.returned):
         raise Unrecordable("no result", "it has no inputs and returns nothing, so there is nothing to judge")
-    return judged, written
+    return judging.by_truth(judged, native.inputs), written

@@ -2,13 +2,13 @@
 
 from functools import cache
 
-import numpy as np
 import torch
 
-from goldens.arrays import dtypes
+from goldens.arrays import dtypes, foreign
 from goldens.arrays.content import Array
 from goldens.errors import Unrecordable
 
+HOST = torch.device("cpu")
 _BIT_PATTERNS = {1: torch.uint8, 2: torch.int16}
 
 
@@ -34,19 +34,28 @@ def from_array(array: Array) -> torch.Tensor:
     """Shares the array's memory."""
     name = dtypes.name_of(array.dtype)
     if dtypes.is_foreign(name):
-        return torch.from_numpy(array.view(np.uint8 if array.itemsize == 1 else np.int16)).view(getattr(torch, name))
+        return torch.from_numpy(foreign.to_bits(array)).view(getattr(torch, name))
     return torch.from_numpy(array)
+
+
+def copy_to(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Bit for bit. A plain copy of a bool tensor may turn any byte above 1 into 1."""
+    if tensor.dtype != torch.bool:
+        return tensor.to(device, copy=True)
+    copy = torch.empty(tensor.shape, dtype=torch.bool, device=device)
+    copy.view(torch.uint8).copy_(tensor.view(torch.uint8))
+    return copy
 
 
 def to_array(tensor: torch.Tensor) -> Array:
     """Downloads the tensor, or shares its memory if it is on the host. Nothing is converted on the device."""
     require_plain(tensor)
-    host = tensor.detach().cpu().resolve_conj().resolve_neg()
+    host = (tensor.detach() if tensor.is_cpu else copy_to(tensor.detach(), HOST)).resolve_conj().resolve_neg()
     if host._is_zerotensor():
         host = torch.zeros(host.shape, dtype=host.dtype)
     name = dtype_name(host.dtype)
     if dtypes.is_foreign(name):
-        return host.view(_BIT_PATTERNS[host.element_size()]).numpy().view(dtypes.to_numpy(name))
+        return foreign.from_bits(host.view(_BIT_PATTERNS[host.element_size()]).numpy(), name)
     return host.numpy()
 
 

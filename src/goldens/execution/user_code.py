@@ -1,6 +1,5 @@
 """Loading the Python that a user has handed over: suites, kernels and extensions."""
 
-import hashlib
 import importlib
 import importlib.abc
 import linecache
@@ -11,15 +10,20 @@ import traceback
 import types
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
 from goldens.errors import GoldensError, describe, suggest
-from goldens.execution.operators import Operator
+from goldens.execution import operators, process_state
+from goldens.execution.calls import Subject
 from goldens.model.tasks import Kernel, Source
 
 _modules: dict[Source, types.ModuleType] = {}
+# What a file changes in the process as it loads holds for its own calls. What an extension changes holds for all.
+_settings: dict[Source, process_state.Changes] = {}
+_extensions_settings: dict[str, Any] = {}
 
 
 class _Helpers(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -61,54 +65,53 @@ def load(source: Source) -> types.ModuleType:
         np.random.seed(0)
         torch.default_generator.manual_seed(0)
         try:
-            _execute(source, module)
+            with process_state.contained(_extensions_settings) as _settings[source]:
+                _execute(source, module)
         except (Exception, SystemExit) as error:
             lines = [
                 frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source.path
             ]
             place = f", line {lines[-1]}" if lines else ""
             raise GoldensError(f"{source.path}{place}: {describe(error)}; mend the file") from None
-        finally:
-            torch.set_default_dtype(torch.float32)
-            torch.set_grad_enabled(True)
         _modules[source] = module
     return _modules[source]
 
 
-def function(source: Source, name: str) -> Operator:
+def operator(name: str) -> Subject:
+    return as_subject(operators.resolve(name))
+
+
+def as_subject(op: operators.Operator) -> Subject:
+    return Subject(op, _extensions_settings)
+
+
+def function(source: Source, name: str) -> Subject:
     names = vars(load(source))
     if not callable(names.get(name)):
         defined = (key for key, value in names.items() if callable(value) and not key.startswith("__"))
         raise GoldensError(f"{source.path} has no function '{name}'; {suggest(name, defined)}")
-    return names[name]
+    return Subject(names[name], _settings[source], is_users=True)
 
 
-def kernel(given: Kernel) -> Operator:
+def kernel(given: Kernel) -> Subject:
     """Like a script, a kernel's file may import its neighbours."""
     if (folder := os.path.dirname(given.source.path)) not in sys.path:
         sys.path.insert(0, folder)
     return function(given.source, given.function)
 
 
-def import_extension(name: str) -> None:
-    """A module on the path or in the current folder, or a Python file."""
-    folder = os.getcwd()
-    if name.endswith(".py"):
-        folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
+def place_of_extension(name: str) -> tuple[str, str]:
+    """The folder to look in first, and the module. `name` is a module, or a Python file."""
+    return os.path.split(os.path.abspath(name.removesuffix(".py"))) if name.endswith(".py") else (os.getcwd(), name)
+
+
+def import_extension(given: str) -> None:
+    folder, name = place_of_extension(given)
     sys.path.insert(0, folder)
     try:
-        importlib.import_module(name)
-    except Exception as error:
+        with process_state.contained(_extensions_settings) as settings:
+            importlib.import_module(name)
+    except (Exception, SystemExit) as error:
         raise GoldensError(f"--import {name} failed: {describe(error)}; install it, or put it on PYTHONPATH") from None
-
-
-def digest_of_modules(names: set[str]) -> str:
-    """Of the files behind those modules, apart from Python's and torch's own."""
-    known = {*sys.stdlib_module_names, "torch", "torch_npu", "numpy", "sympy", "mpmath", "goldens"}
-    files = (
-        getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        for name in sorted(names)
-        if name.partition(".")[0] not in known and not name.startswith("goldens_user_")
-    )
-    digests = [hashlib.sha256(Path(file).read_bytes()).digest() for file in files if file and os.path.isfile(file)]
-    return hashlib.sha256(b"".join(digests)).hexdigest()[:16] if digests else ""
+    _extensions_settings.clear()
+    _extensions_settings.update({process_state.FOLDER: os.getcwd()} | settings)  # its paths may be relative

@@ -51,10 +51,9 @@ class CaseData(msgspec.Struct, frozen=True, gc=False, array_like=True):
 
     @property
     def call(self) -> Call:
-        return _call_decoder.decode(self.call_json)
+        return msgspec.json.decode(self.call_json, type=Call)
 
 
-_call_decoder = msgspec.json.Decoder(Call)
 _canonical_json = json.JSONEncoder(sort_keys=True, separators=(",", ":"), allow_nan=False).encode
 _WORTH_SHARING_BYTES = 1 << 20
 

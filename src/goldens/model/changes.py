@@ -6,11 +6,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from goldens.model.results import UNCHECKED
-
 # Worst first.
 GOLDEN_CHANGES = ("changed", "redefined", "removed", "added", "within_budget", "identical")
-RUN_CHANGES = ("regressed", "removed", "added", "reference_moved", "drifted", "fixed", "unchanged")
+RUN_CHANGES = ("regressed", "removed", "added", "reference_moved", "drifted", "rerouted", "fixed", "unchanged")
 QUIET_CHANGES = ("identical", "unchanged")
 
 
@@ -41,7 +39,10 @@ class Diff:
     order: tuple[str, ...]
     changes: list[Change] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
-    incidents: list[str] = field(default_factory=list)  # crashes of the new run that no one case owns
+    incidents: list[str] = field(
+        default_factory=list
+    )  # crashes of the new run that no one case owns, and the old run did not have
+    doubts: list[str] = field(default_factory=list)  # what the new run could not check
 
     @property
     def counts(self) -> dict[str, int]:
@@ -50,9 +51,9 @@ class Diff:
 
     @property
     def exit_code(self) -> int:
-        if self.incidents or any(it.fails for it in self.changes):
-            return 1
-        return 2 if any(it.after in UNCHECKED for it in self.changes) else 0
+        if self.doubts:
+            return 2
+        return 1 if self.incidents or any(it.fails for it in self.changes) else 0
 
 
 def describe_versions(old: Mapping[str, str], new: Mapping[str, str]) -> str:

@@ -42,6 +42,14 @@ class Expectation(msgspec.Struct, omit_defaults=True):
     score: float = 0.0  # the share of its budget that the recorded tensor itself uses
 
 
+class MemoryFault(msgspec.Struct, frozen=True):
+    """Something wrong with where a tensor lies, whatever its values."""
+
+    tensor: str
+    kind: str  # "self_overlap", "shared", "reused", "memory_format" or "incoming_gradient"
+    message: str
+
+
 class Raised(msgspec.Struct, frozen=True):
     type: str
     message: str
@@ -57,6 +65,7 @@ class GoldenMeta(msgspec.Struct, omit_defaults=True):
     tensors: list[Expectation] = []
     raised: Raised | None = None
     notes: list[str] = []
+    memory_faults: list[MemoryFault] | None = None  # the reference's own, which a kernel may have too; None from 1.0
 
     def structure(self) -> list[Any]:
         """All that is judged, apart from the tensors' values."""

@@ -6,6 +6,7 @@ from functools import cache
 
 import msgspec
 
+from goldens.model.aliases import replaced_as
 from goldens.model.case import CaseData
 from goldens.model.npu import chip_matches
 from goldens.model.results import Result
@@ -71,7 +72,7 @@ class Policy:
             and (not rule.op or any(wildcard(pattern).fullmatch(case.op) for pattern in rule.op))
             and (not rule.mode or mode in rule.mode)
             and (not rule.backend or (mode != "eager" and self._backend in rule.backend))
-            and rule.impl in (None, case.op in self._replaced)
+            and rule.impl in (None, replaced_as(case.op, self._replaced) is not None)
         )
 
 

@@ -1,10 +1,15 @@
 """The lines of a run file, and the exit code that they add up to."""
 
+import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
 
 import msgspec
+
+from goldens.errors import first_and_more
+from goldens.model.aliases import replaced_as
+from goldens.model.identity import Code
 
 RUN_FORMAT = 1
 MODES = ("eager", "compiled", "dynamic")
@@ -57,6 +62,8 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     notes: list[str] = []
     policy: list[str] = []
     kernels: str = ""  # in compiled modes: "generated", "eager", or "unknown" for a backend that does not tell
+    launched: list[str] = []  # the device's kernels, where their names can be seen
+    code: list[Code] = []  # what had been loaded by the end of this case, and no earlier line has
     switches: dict[str, str] = {}
     device: str = ""
     node: str = ""
@@ -67,7 +74,9 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
 
     @property
     def score(self) -> float:
-        return max((float("inf") if it.score is None else it.score for it in self.outputs.values()), default=0.0)
+        """The largest share of a budget that was used. A failure that no budget measures is beyond any."""
+        worst = max((math.inf if it.score is None else it.score for it in self.outputs.values()), default=0.0)
+        return math.inf if self.failures and worst < 1 else worst
 
 
 class Incident(msgspec.Struct, tag="incident"):
@@ -95,6 +104,9 @@ class Header(msgspec.Struct, tag="header"):
     settings: str  # a digest of the policy, kernels and flags
     shard: tuple[int, int]
     planned: dict[str, list[str]]  # by mode
+    imports: tuple[str, ...] = ()
+    code: list[Code] = []  # what the first worker had loaded before any case; empty in a run of goldens 1.0
+    lost: list[str] = []  # recorded cases that no case file has
 
 
 class Environment(msgspec.Struct, tag="environment"):
@@ -112,6 +124,37 @@ class Footer(msgspec.Struct, tag="footer"):
 def idle_modes(counts: Mapping[str, Counter[str]]) -> list[str]:
     """The modes in which everything was skipped or excused."""
     return [mode for mode, count in counts.items() if not any(n for s, n in count.items() if s not in FINE[1:])]
+
+
+class KernelUse:
+    """Whether each kernel that was given with --impl was ever judged."""
+
+    def __init__(self, replaced: Collection[str]) -> None:
+        self._replaced = replaced
+        self._judged: dict[tuple[str, str], bool] = {}
+
+    def add(self, op: str, mode: str, status: str) -> None:
+        if name := replaced_as(op, self._replaced):
+            self._judged[name, mode] = self._judged.get((name, mode), False) or status != "skip"
+
+    def problems(self) -> list[str]:
+        return [
+            f"the kernel for {op} was never judged in {mode} mode: its cases were all skipped; "
+            "see their reasons, or leave that mode out"
+            for (op, mode), judged in self._judged.items()
+            if not judged
+        ]
+
+
+def describe_idle(mode: str) -> str:
+    return f"nothing passed in {mode} mode: every case was skipped or excused; see their reasons"
+
+
+def describe_lost(names: list[str]) -> str:
+    return (
+        f"{first_and_more(names)}: recorded, but in no case file; "
+        "restore the file, or run `goldens record` to forget what is gone"
+    )
 
 
 def exit_code(counts: Mapping[str, Counter[str]], incidents: int = 0) -> int:

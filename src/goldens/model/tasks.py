@@ -8,6 +8,7 @@ import msgspec
 
 from goldens.errors import Corrupt, Missing
 from goldens.model.case import CaseData
+from goldens.model.identity import Code
 from goldens.model.policy import Rule
 from goldens.model.results import Result, Status
 
@@ -70,6 +71,7 @@ class Kernel(msgspec.Struct, frozen=True):
 class Setup(msgspec.Struct, frozen=True):
     """A worker's first message. The defaults are a recorder's."""
 
+    replays: bool = False
     device: str = "cpu"
     card: int = 0
     backend: str = ""  # empty when nothing is compiled
@@ -79,6 +81,8 @@ class Setup(msgspec.Struct, frozen=True):
     policy: list[Rule] = []
     compile_cache: str = ""
     keep_bytes: int = 0
+    scratch: str = ""  # a folder that goes when the run ends; the worker's slot fills it in
+    earlier_code: list[Code] = []  # of a run that is resumed: the worker says what each of these is now
 
 
 class EvaluateTask(msgspec.Struct, tag=True):
@@ -107,6 +111,7 @@ Task: TypeAlias = EvaluateTask | RecordTask | ReplayTask
 class Ready(msgspec.Struct, tag=True):
     environment: dict[str, str]
     node: str
+    code: list[Code] = []
 
 
 class Refused(msgspec.Struct, tag=True):

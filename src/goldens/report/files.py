@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from xml.sax.saxutils import escape, quoteattr
 
@@ -13,7 +14,7 @@ import msgspec
 from goldens.model.results import HISTOGRAM_EDGES
 from goldens.report.table import Row, Table, printable
 from goldens.runs.reading import is_run_file
-from goldens.store.writer import check_replaceable, replacing
+from goldens.store.writer import check_replaceable, claiming, replacing
 
 _MOST_MARKDOWN_ROWS = 500
 _PAGE = Path(__file__).with_name("page")
@@ -116,10 +117,19 @@ FORMATS: dict[str, Callable[[Table], Iterator[str]]] = {
 }
 
 
-def write_reports(table: Table, paths: Mapping[str, str | None]) -> None:
-    for name, path in paths.items():
-        if path:
-            if Path(path).suffix in (".jsonl", ".toml", ".py", ".h5", ".goldens") or is_run_file(Path(path)):
-                check_replaceable(Path(path), (), "a report")
-            with replacing(Path(path)) as file:
+@contextmanager
+def reporting(paths: Mapping[str, str | None]) -> Iterator[Callable[[Table], None]]:
+    """Claims each report's file before the work starts, and gives what writes them."""
+    wanted = {name: Path(path) for name, path in paths.items() if path}
+
+    def write(table: Table) -> None:
+        for name, path in wanted.items():
+            with replacing(path) as file:
                 file.writelines(part.encode() for part in FORMATS[name](table))
+
+    with ExitStack() as stack:
+        for path in wanted.values():
+            if path.suffix in (".jsonl", ".toml", ".py", ".h5", ".goldens") or is_run_file(path):
+                check_replaceable(path, (), "a report")
+            stack.enter_context(claiming(path))
+        yield write

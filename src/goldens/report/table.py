@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
-from goldens.model.results import UNCHECKED, WRONG, Failure, Result, idle_modes
+from goldens.model.results import UNCHECKED, WRONG, Failure, Result
 from goldens.report.shared_traits import what_failures_share
 from goldens.runs.reading import Run
 
@@ -68,9 +68,7 @@ def of_run(run: Run) -> Table:
     facts |= {"backend": header.backend} if header.backend else {}
     if header.shard[1] > 1:
         facts["shards"] = ", ".join(f"{index}/{count}" for index, count in sorted(it.shard for it in run.headers))
-    problems = run.gaps + [f"crash: {incident.message}" for incident in run.incidents]
-    for mode in idle_modes(run.counts) if not run.gaps else ():
-        problems.append(f"nothing passed in {mode} mode: every case was skipped or excused; see their reasons")
+    problems = run.gaps + run.doubts + [f"crash: {incident.message}" for incident in run.incidents]
     word = ("PASSED", "FAILED", "COULD NOT CHECK")[run.exit_code]
     findings = what_failures_share(run.results()) if totals.keys() & set(WRONG) else []
     verdict = f"{word}: {in_words(counts) or 'no results'}"
@@ -116,8 +114,7 @@ def of_diff(diff: Diff) -> Table:
     verdict = f"{('OK', 'DIFFERENT', 'COULD NOT CHECK')[diff.exit_code]}: {in_words(diff.counts)}"
     facts = {"old": diff.old, "new": diff.new} | ({"versions": "; ".join(diff.versions[:3])} if diff.versions else {})
     problems = [f"crash in the new run: {message}" for message in diff.incidents]
-    if diff.exit_code == 2:
-        problems.append("the new run has missing, stale or damaged goldens; record them, and replay again")
+    problems += [f"in the new run, {doubt}" for doubt in diff.doubts]
     return Table(
         "goldens diff",
         "change",

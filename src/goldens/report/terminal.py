@@ -5,12 +5,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from goldens.errors import first_and_more
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
 from goldens.model.results import FINE, UNCHECKED, WRONG
 from goldens.report.table import STATUS_ORDER, Row, Table, in_words, of_diff, result_row
 from goldens.runs.reading import Run
 
 _MOST_FAILURES, _MOST_PER_CAUSE, _MOST_PER_OP = 40, 5, 8
+_MOST_LINES, _MOST_LOG_LINES = 20, 12
 _HEADLINE_FACTS = ("device", "chip", "torch", "torch_npu", "cann", "driver", "backend", "shards")
 
 
@@ -30,7 +32,7 @@ def run_lines(run: Run, table: Table, everything: bool = False) -> Iterator[str]
             if everything or (len(failures) < _MOST_FAILURES and shown[result.message] <= _MOST_PER_CAUSE):
                 failures.append(result_row(result))
     for row in sorted(failures, key=lambda row: (row.op, row.case, row.mode)):
-        yield from _failure_lines(row)
+        yield from _failure_lines(row, everything)
     if hidden := sum(table.counts.get(status, 0) for status in WRONG) - len(failures):
         yield f"... and {hidden:,} more; `goldens report --all {run.paths[0]}` shows each\n"
     yield from _cause_lines(causes, everything)
@@ -47,10 +49,14 @@ def run_lines(run: Run, table: Table, everything: bool = False) -> Iterator[str]
     yield table.verdict
 
 
-def _failure_lines(row: Row) -> Iterator[str]:
+def _failure_lines(row: Row, everything: bool) -> Iterator[str]:
     yield f"{row.label.upper()} {row.case} ({row.mode})"
-    log = row.log.strip().splitlines()[-12:] if row.label in ("crash", "timeout") else []
-    yield from (f"    {line}" for line in [*row.message.splitlines()[:20], *row.notes, *(f"| {it}" for it in log)])
+    message = row.message.splitlines()
+    if not everything and len(message) > _MOST_LINES:
+        message[_MOST_LINES:] = [f"... and {len(message) - _MOST_LINES:,} more lines; --all shows each"]
+    log = row.log.strip().splitlines() if row.label in ("crash", "timeout") else []
+    log = log if everything else log[-_MOST_LOG_LINES:]
+    yield from (f"    {line}" for line in [*message, *row.notes, *(f"| {it}" for it in log)])
     yield ""
 
 
@@ -58,8 +64,10 @@ def _cause_lines(causes: dict[tuple[str, str], list[str]], everything: bool) -> 
     ordered = sorted(causes.items(), key=lambda item: (item[0][0] == "skip", -len(item[1])))
     for (status, message), names in ordered if everything else ordered[:_MOST_FAILURES]:
         cases = sorted(set(names))
-        listed = ", ".join(cases) if everything else cases[0] + f" and {len(cases) - 1:,} more" * (len(cases) > 1)
+        listed = ", ".join(cases) if everything else first_and_more(cases)
         yield f"{status.upper()} {listed}\n    {message}\n"
+    if not everything and len(ordered) > _MOST_FAILURES:
+        yield f"... and {len(ordered) - _MOST_FAILURES:,} more reasons; --all shows each\n"
 
 
 def diff_lines(diff: Diff, everything: bool = False) -> Iterator[str]:

@@ -1,11 +1,14 @@
 """What changed between two runs."""
 
 import math
+import sys
+from collections import Counter
 from typing import NamedTuple
 
 from goldens.errors import GoldensError
 from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
-from goldens.model.results import FINE, Result
+from goldens.model.identity import describe_code, differing
+from goldens.model.results import FINE, UNCHECKED, Incident, Result
 from goldens.runs.reading import Run
 
 
@@ -17,12 +20,17 @@ class _Brief(NamedTuple):
     reference: str
     outputs: str
     score: float | None
+    launched: str
+    kernels: str
 
 
 def _brief(result: Result) -> _Brief:
     outputs = "".join(result.outputs[name].digest[:16] for name in sorted(result.outputs))
     score = result.score if math.isfinite(result.score) else None
-    return _Brief(result.status, result.op, result.hash[:16] + result.golden[:16], outputs, score)
+    launched = sys.intern(", ".join(result.launched))
+    return _Brief(
+        result.status, result.op, result.hash[:16] + result.golden[:16], outputs, score, launched, result.kernels
+    )
 
 
 def diff_runs(old: Run, new: Run) -> Diff:
@@ -31,7 +39,12 @@ def diff_runs(old: Run, new: Run) -> Diff:
     diff = Diff(", ".join(map(str, old.paths)), ", ".join(map(str, new.paths)), RUN_CHANGES)
     settings = [{**run.header.environment, "backend": run.header.backend or "none"} for run in (old, new)]
     diff.versions = list(filter(None, [describe_versions(*settings)]))
-    diff.incidents = [] if old.incidents else [incident.message for incident in new.incidents]
+    if changed := differing(old.code, new.code):
+        diff.versions.append(f"the code of {describe_code(changed)}")
+    diff.incidents = _new_incidents(old.incidents, new.incidents)
+    diff.doubts = list(new.doubts)
+    if any(count[status] for count in new.counts.values() for status in UNCHECKED):
+        diff.doubts.append("goldens are missing, stale or damaged; record them, and replay again")
     earlier = {(result.case, result.mode): _brief(result) for result in old.results()}
     for result in new.results():
         diff.changes.append(_compare(earlier.pop((result.case, result.mode), None), result))
@@ -39,6 +52,18 @@ def diff_runs(old: Run, new: Run) -> Diff:
         diff.changes.append(Change(case, "removed", mode, brief.op, fails=True, before=brief.status))
     diff.changes.sort(key=lambda change: (change.case, change.mode))
     return diff
+
+
+def _new_incidents(old: list[Incident], new: list[Incident]) -> list[str]:
+    """An old crash accounts for one new one, at the same case and after the same case."""
+    known = Counter((incident.died_in, *incident.suspects[:1]) for incident in old)
+    messages = []
+    for incident in new:
+        place = (incident.died_in, *incident.suspects[:1])
+        known[place] -= 1
+        if known[place] < 0:
+            messages.append(incident.message)
+    return messages
 
 
 def _compare(before: _Brief | None, result: Result) -> Change:
@@ -58,6 +83,7 @@ def _compare(before: _Brief | None, result: Result) -> Change:
     parts = [f"{before.status} -> {after.status}"] if before.status != after.status else []
     if before.outputs and after.outputs and (before.outputs != after.outputs or before.score != after.score):
         parts.append(f"budget used {_share(before.score)} -> {_share(after.score)}")
+    parts += filter(None, [_rerouting(before, after)])
     if moved and change.change != "reference_moved":
         parts.append("its reference moved too")
     change.detail = "; ".join(parts + [message] * bool(change.fails and message))
@@ -72,9 +98,21 @@ def _kind(before: _Brief, after: _Brief, reference_moved: bool) -> str:
             return "fixed"
         if before.status in (*FINE, "xpass") and after.status not in FINE:
             return "regressed"
+        if after.status in ("crash", "timeout"):  # worse than any way in which it failed before
+            return "regressed"
     if reference_moved:
         return "reference_moved"
-    return "drifted" if before.status == after.status and before.outputs != after.outputs else "unchanged"
+    if before.status == after.status and before.outputs != after.outputs:
+        return "drifted"
+    return "rerouted" if _rerouting(before, after) else "unchanged"
+
+
+def _rerouting(before: _Brief, after: _Brief) -> str:
+    """How the kernels changed, as far as both runs know them."""
+    for old, new in ((before.launched, after.launched), (before.kernels, after.kernels)):
+        if old and new and old != new:
+            return f"kernels {old} -> {new}"
+    return ""
 
 
 def _share(score: float | None) -> str:

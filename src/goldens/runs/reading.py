@@ -4,6 +4,8 @@ import glob
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
+from itertools import combinations
 from pathlib import Path
 from typing import TypeAlias
 
@@ -11,6 +13,8 @@ import msgspec
 
 from goldens.errors import Corrupt, GoldensError, check_format
 from goldens.model import results as model
+from goldens.model.changes import describe_versions
+from goldens.model.identity import Code, describe_code, differing, identifying, rewritten
 from goldens.model.results import RUN_FORMAT, Environment, Footer, Header, Incident, Result
 
 Line: TypeAlias = Header | Environment | Result | Incident | Footer
@@ -78,6 +82,9 @@ class Run:
         self.gaps: list[str] = []  # why the run is not whole
         self.seconds = 0.0
         self._passed_eagerly: set[str] = set()
+        self._code: list[set[Code]] = []  # by header
+        self._environments: list[dict[str, str]] = []
+        self._kernel_use = model.KernelUse(())
         for path in self.paths:
             self._scan(path)
         if not self.headers:
@@ -94,9 +101,31 @@ class Run:
         return [shard for shard in range(1, min(self.header.shard[1], 10_000) + 1) if shard not in present]
 
     @property
+    def code(self) -> set[Code]:
+        return set().union(*self._code)
+
+    @cached_property
+    def doubts(self) -> list[str]:
+        """Why the results that are here do not vouch for all that was asked, or not for one kernel."""
+        lost = sorted({name for header in self.headers for name in header.lost})
+        doubts = [model.describe_lost(lost)] if lost else []
+        doubts += map(model.describe_idle, model.idle_modes(self.counts) if not self.gaps else ())
+        return doubts + self._kernel_use.problems() + list(self._mixtures())
+
+    def _mixtures(self) -> Iterator[str]:
+        first, *others = map(identifying, self._environments)
+        if other := next((it for it in others if it != first), None):
+            yield f"the results come from unlike nodes ({describe_versions(first, other)}); replay all on one kind"
+        names = {name for loaded in self._code for name in rewritten(loaded)}
+        for pair in combinations(set(map(frozenset, self._code)), 2):
+            names.update(differing(*pair))
+        if names:
+            yield f"the results come from different versions of {describe_code(sorted(names))}; replay all with one"
+
+    @property
     def exit_code(self) -> int:
         """0 if everything given was checked and right, 1 if something was wrong, 2 if something went unchecked."""
-        return 2 if self.gaps else model.exit_code(self.counts, len(self.incidents))
+        return 2 if self.gaps or self.doubts else model.exit_code(self.counts, len(self.incidents))
 
     def require_all_shards(self) -> "Run":
         if absent := self.absent_shards:
@@ -109,6 +138,8 @@ class Run:
     def results(self) -> Iterator[Result]:
         for path in self.paths:
             for line in read_lines(path):
+                if isinstance(line, Header) and _origin(line) not in map(_origin, self.headers):
+                    raise GoldensError(f"{path} has been replaced by another run; give each replay its own --out")
                 if isinstance(line, Result):
                     if line.mode != "eager" and line.status in model.WRONG[:4] and line.case in self._passed_eagerly:
                         line.notes = [*line.notes, f"eager passes and {line.mode} fails, which points at the compiler"]
@@ -125,13 +156,17 @@ class Run:
                 waiting, counted, footer = {mode: set(cases) for mode, cases in line.planned.items()}, Counter(), None
                 self.counts |= {mode: Counter() for mode in line.planned if mode not in self.counts}
                 line.planned = {mode: [] for mode in line.planned}
-                self.headers.append(line)
+                self._begin(line)
+            elif isinstance(line, Environment):
+                self._environments.append(line.environment)
             elif isinstance(line, Result):
                 if line.case not in waiting.get(line.mode, ()):
                     raise Corrupt(f"{path} holds a repeated or unplanned result for {line.case}; replay again")
                 waiting[line.mode].remove(line.case)
                 counted[line.status] += 1
                 self.counts[line.mode][line.status] += 1
+                self._code[-1].update(line.code)
+                self._kernel_use.add(line.op, line.mode, line.status)
                 if (line.mode, line.status) == ("eager", "pass"):
                     self._passed_eagerly.add(line.case)
             elif isinstance(line, Incident):
@@ -140,6 +175,13 @@ class Run:
             elif isinstance(line, Footer):
                 footer = line
         self._check_finished(path, waiting, counted, footer)
+
+    def _begin(self, header: Header) -> None:
+        if not self.headers:
+            self._kernel_use = model.KernelUse(header.impl)
+        self.headers.append(header)
+        self._code.append(set(header.code))
+        self._environments.append(header.environment)
 
     def _check_finished(
         self, path: Path, waiting: dict[str, set[str]], counted: Counter[str], footer: Footer | None
@@ -159,6 +201,10 @@ class Run:
                 f"{', '.join(map(str, self.paths))} are not different shards of one run; "
                 "give each shard once, all replayed with the same goldens, selection, policy and flags"
             )
+
+
+def _origin(header: Header) -> tuple[str, ...]:
+    return header.started, header.selection, header.settings, header.environment_id
 
 
 def are_shards_of_one_run(headers: Iterable[Header]) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from collections import Counter
@@ -10,9 +11,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
+from msgspec.structs import replace
 
 from goldens.errors import GoldensError
 from goldens.model.changes import describe_versions
+from goldens.model.identity import Code, describe_code, differing, identifying
 from goldens.model.results import Environment, Footer, Header, Incident, Result
 from goldens.model.tasks import Ready
 from goldens.runs.reading import Line, is_run_file, read_lines
@@ -44,13 +47,21 @@ def check_target(path: Path) -> None:
         check_replaceable(path, (), "a run file")
 
 
+def code_of(path: Path) -> list[Code]:
+    """All that an earlier run loaded."""
+    lines = (line for line in read_lines(path) if isinstance(line, (Header, Result)))
+    return list(dict.fromkeys(code for line in lines for code in line.code))
+
+
 class RunWriter:
     def __init__(self, path: Path, header: Header, keep_bytes: int) -> None:
         self.path, self._header, self._room = path, header, keep_bytes
         self.done: set[tuple[str, str]] = set()
-        self._outputs = path.with_name(f"{path.stem}.outputs")
+        self._outputs = path.with_name(f"{path.name.removesuffix('.jsonl')}.outputs")
         self._counts: Counter[str] = Counter()
         self._environments = {header.environment_id: header.environment}
+        self._code = set(header.code)
+        self._last_worker: Ready | None = None
         self._started = time.monotonic()
 
     def begin(self) -> None:
@@ -65,10 +76,16 @@ class RunWriter:
         earlier = next(lines)
         assert isinstance(earlier, Header)
         self._check_same(earlier)
+        if not earlier.code:  # goldens 1.0 did not say what its results came from
+            return self.begin()
+        # The header's code covers all the earlier lines', since the worker was asked about each.
+        header = replace(earlier, code=self._header.code, lost=self._header.lost)
+        self._environments = {earlier.environment_id: earlier.environment}
         present = {(line.case, line.mode) for line in lines if isinstance(line, Result)}
         with replacing(self.path) as file:
+            file.write(_encode(header) + b"\n")
             for line in read_lines(self.path):
-                if isinstance(line, Footer) or (isinstance(line, Result) and not is_reusable(line, present)):
+                if isinstance(line, (Header, Footer)) or (isinstance(line, Result) and not is_reusable(line, present)):
                     continue
                 if isinstance(line, Result):
                     self.done.add((line.case, line.mode))
@@ -82,6 +99,8 @@ class RunWriter:
         with self.path.open("ab", buffering=0) as self._file:
             yield
             self.add(Footer(dict(self._counts), round(time.monotonic() - self._started, 2)))
+            if not self.path.exists() or not os.path.samestat(self.path.stat(), os.fstat(self._file.fileno())):
+                raise GoldensError(f"{self.path} was deleted or replaced while it was written; replay again")
 
     def add(self, line: Line) -> None:
         content = _encode(line) + b"\n"
@@ -97,6 +116,10 @@ class RunWriter:
     def add_result(self, result: Result, worker: Ready | None, outputs: bytes | None) -> None:
         if worker:
             result.node, result.environment = worker.node, self._environment_id(worker.environment)
+            if worker is not self._last_worker:
+                result.code, self._last_worker = worker.code + result.code, worker
+        result.code = [code for code in dict.fromkeys(result.code) if code not in self._code]
+        self._code.update(result.code)
         if outputs and len(outputs) <= self._room:
             name = f"{result.hash[:12]}-{digest_of(result.case)[:6]}-{result.mode}.h5"
             with replacing(self._outputs / name) as file:
@@ -120,13 +143,14 @@ class RunWriter:
 
     def _check_same(self, earlier: Header) -> None:
         now = self._header
+        environments = identifying(earlier.environment), identifying(now.environment)
+        changed = differing(code_of(self.path), now.code)
         differences = {
             "the selected cases, modes or goldens differ": earlier.selection != now.selection,
             "the shard differs": earlier.shard != now.shard,
             "the device, policy, kernels or flags differ": earlier.settings != now.settings,
-            f"the environment differs ({describe_versions(earlier.environment, now.environment)})": (
-                earlier.environment != now.environment
-            ),
+            f"the environment differs ({describe_versions(*environments)})": environments[0] != environments[1],
+            f"the code of {describe_code(changed)} has changed": bool(changed),
         }
         for cause, differs in differences.items():
             if differs:

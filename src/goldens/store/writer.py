@@ -36,6 +36,31 @@ def replacing(target: Path, staging: Path | None = None) -> Iterator[BinaryIO]:
             temporary.unlink()
 
 
+@contextmanager
+def claiming(target: Path) -> Iterator[None]:
+    """Be the only command that writes `target`. The lock is a file beside it, since `target` itself gets replaced."""
+    real = Path(os.path.realpath(target))
+    lock = real.parent / f".{real.name[:200]}.lock"
+    with ExitStack() as stack:
+        try:
+            lock.parent.mkdir(parents=True, exist_ok=True)
+            while True:
+                file = stack.enter_context(lock.open("a"))
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if os.fstat(file.fileno()).st_nlink:  # or else its last holder has just deleted it
+                    break
+        except BlockingIOError:
+            raise GoldensError(
+                f"{target} is named twice, or another command is writing it; give each output a file of its own"
+            ) from None
+        except OSError as error:
+            raise GoldensError(
+                f"cannot write {target} ({error.strerror}); mend the path, then run this again"
+            ) from None
+        stack.callback(lock.unlink, missing_ok=True)
+        yield
+
+
 def check_replaceable(target: Path, beginnings: tuple[bytes, ...], what: str) -> None:
     """A command's output replaces only an earlier one of its kind, known by how it begins."""
     if target.is_file():

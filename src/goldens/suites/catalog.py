@@ -60,7 +60,8 @@ def python_source(store: Store, name: str, file: str) -> Suite:
     suite = Suite(name, store.label(file), [], stale=True)
     if (content := store.files.read(file)) is not None:
         names = [it for it in store.files.names("cases") if it.startswith("_") and it.endswith(".py")]
-        helpers = tuple((it[:-3], text.decode(store.files.read(f"cases/{it}") or b"", it)) for it in names)
-        suite.source = Source(str((store.path / file).absolute()), text.decode(content, suite.label), helpers)
+        decode = text.decode if store.is_bundle else text.decode_python  # a bundle holds UTF-8, whatever is declared
+        helpers = tuple((it[:-3], decode(store.files.read(f"cases/{it}") or b"", it)) for it in names)
+        suite.source = Source(str((store.path / file).absolute()), decode(content, suite.label), helpers)
         suite.digest = text.digest(suite.source.text + "".join(f"\0{name}\0{code}" for name, code in helpers))
     return suite

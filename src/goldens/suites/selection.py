@@ -28,6 +28,10 @@ class Selection:
     def takes_whole(self, suite: str) -> bool:
         return not self.tags and (not self.terms or suite in self.terms)
 
+    def may_take(self, name: str, case_hash: str) -> bool:
+        """For a case whose tags are not known."""
+        return not self.terms or any(name_matches(term, name) or _is_prefix(term, case_hash) for term in self.terms)
+
     def pick(self, cases: Iterable[CaseData]) -> list[CaseData]:
         """The selected cases, in name order."""
         picked = []

@@ -1,6 +1,8 @@
 """Files that people edit, however their editors saved them."""
 
+import codecs
 import hashlib
+import importlib.util
 import json
 import re
 from collections.abc import Iterator
@@ -19,6 +21,18 @@ def decode(content: bytes, label: str) -> str:
     except UnicodeError as error:
         raise GoldensError(f"{label} is not valid UTF-8 or UTF-16 ({error}); save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def decode_python(content: bytes, label: str) -> str:
+    """As Python reads it, with any coding line. UTF-16, which Python would refuse, is taken too."""
+    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return decode(content, label)
+    try:
+        return importlib.util.decode_source(content)
+    except (SyntaxError, UnicodeError, LookupError) as error:
+        raise GoldensError(
+            f"{label} is not valid UTF-8, nor in an encoding that it declares ({error}); save it as UTF-8"
+        ) from None
 
 
 def digest(text: str) -> str:

@@ -10,6 +10,15 @@ _MOST_CASES = 64
 
 
 def groups(cases: Sequence[CaseData], jobs: int, most: int = _MOST_CASES) -> Iterator[list[CaseData]]:
+    """Cases that are data come first, then each suite's functions, since those need workers of their own."""
+    by_code: dict[str, list[CaseData]] = defaultdict(list)
+    for case in cases:
+        by_code[case.suite if case.uses_code else ""].append(case)
+    for suite in sorted(by_code):
+        yield from _by_input(by_code[suite], jobs, most)
+
+
+def _by_input(cases: Sequence[CaseData], jobs: int, most: int) -> Iterator[list[CaseData]]:
     """The costliest first, so that no worker is left alone with a long group at the end."""
     by_input: dict[str, list[CaseData]] = defaultdict(list)
     for case in cases:

@@ -1,5 +1,6 @@
 """Messages between a parent and its worker: length-prefixed MessagePack, so that nothing is unpickled."""
 
+import os
 import socket
 import struct
 from typing import Any
@@ -13,8 +14,11 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self.connection = connection
         self._reader = connection.makefile("rb")
+        self._process = os.getpid()
 
     def send(self, message: object) -> None:
+        if os.getpid() != self._process:  # a child that user code forked never answers for its worker
+            os._exit(0)
         body = msgspec.msgpack.encode(message)
         self.connection.sendall(_LENGTH.pack(len(body)) + body)
 

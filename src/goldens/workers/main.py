@@ -1,11 +1,9 @@
 """The inside of a worker process."""
 
-import ctypes
 import faulthandler
 import gc
 import os
 import resource
-import signal
 import socket
 import sys
 from contextlib import suppress
@@ -16,12 +14,9 @@ from goldens.errors import GoldensError, describe
 from goldens.model.tasks import Preparing, Ready, Refused, Setup, Task
 from goldens.workers.channel import Channel
 
-_PR_SET_PDEATHSIG = 1
-
 
 def main() -> None:
-    descriptor, parent = map(int, sys.argv[1:3])
-    _die_with(parent)
+    descriptor = int(sys.argv[1])
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
     faulthandler.enable()
     os.set_inheritable(descriptor, False)
@@ -29,14 +24,6 @@ def main() -> None:
     with suppress(EOFError, ConnectionError):
         _serve(channel)
     os._exit(0)  # unloading torch takes longer than most runs' last hundred cases
-
-
-def _die_with(parent: int) -> None:
-    """The kernel does the killing, since a hung kernel may hold the interpreter."""
-    if prctl := getattr(ctypes.CDLL(None), "prctl", None):
-        prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    if os.getppid() != parent:
-        os._exit(0)
 
 
 def _serve(channel: Channel) -> None:
@@ -53,7 +40,7 @@ def _serve(channel: Channel) -> None:
         return channel.send(Refused(f"a worker could not start ({describe(error, 600)}); {remedy}"))
     gc.freeze()
     gc.enable()
-    channel.send(Ready(executor.environment, socket.gethostname()))
+    channel.send(Ready(executor.environment, socket.gethostname(), executor.code))
     decoder = msgspec.msgpack.Decoder(list[Task])
     while True:
         for answer in executor.run(channel.receive(decoder)):

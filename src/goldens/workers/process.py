@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,10 +23,17 @@ _decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing)
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
-    """Run a module's `main`, without the current folder on the path: it may be a checkout of torch."""
+    """Run a module's `main` in a process that ends with this one.
+
+    The current folder is not on its path, since that may be a checkout of torch.
+    """
     root = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]; from {module} import main; main()"
-    return [sys.executable, "-u", "-c", code, *arguments]
+    statements = [
+        f"import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]",
+        f"from goldens.workers.lifetime import die_with; die_with({os.getpid()})",
+        f"from {module} import main; main()",
+    ]
+    return [sys.executable, "-u", "-c", "; ".join(statements), *arguments]
 
 
 def torch_variables() -> dict[str, str]:
@@ -53,7 +61,7 @@ class Worker:
         self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         with theirs:
             self._process = subprocess.Popen(
-                module_command("goldens.workers.main", str(theirs.fileno()), str(os.getpid())),
+                module_command("goldens.workers.main", str(theirs.fileno())),
                 stdin=subprocess.DEVNULL,
                 stdout=self._log,
                 stderr=self._log,
@@ -62,7 +70,14 @@ class Worker:
                 start_new_session=True,
             )
         self._channel = Channel(ours)
-        self.send(setup)
+        threading.Thread(target=self._hang_up_at_death, daemon=True).start()
+        self.send(msgspec.structs.replace(setup, scratch=scratch))
+
+    def _hang_up_at_death(self) -> None:
+        """The socket alone would not tell, since a child that the worker forked may hold it open."""
+        with suppress(OSError):
+            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
+            self._channel.connection.shutdown(socket.SHUT_RDWR)  # what it sent can still be read
 
     def await_ready(self) -> Ready:
         answer = self.receive(START_SECONDS)

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import Protocol
 
 import msgspec
 
 from goldens.errors import GoldensError
 from goldens.model.results import Incident
-from goldens.model.tasks import Answer, Died, EvaluateTask, Ready, Replayed, ReplayTask, Setup, Task
+from goldens.model.tasks import Answer, Died, EvaluateTask, Ready, Replayed, ReplayTask, Setup, Source, Task
 from goldens.workers.process import Worker
 
 _SUSPECTS_NAMED = 20
@@ -49,6 +50,7 @@ class LocalSlot:
         self._aborted = False
         self._history: deque[str] = deque(maxlen=_SUSPECTS_NAMED)
         self._served = 0
+        self._suite: Source | None = None  # the Python suite that this worker has run
 
     def start(self) -> Ready:
         if self._worker is None:
@@ -68,10 +70,13 @@ class LocalSlot:
         doubts: dict[int, Incident] = {}
         index = 0
         while index < len(batch.tasks):
+            yield from self._dedicate(_suite_code(batch.tasks[index]))
             ready, inherited = self.start(), self._served > 0
             assert self._worker
-            self._worker.send(batch.tasks[index:])
-            while self._worker and index < len(batch.tasks):
+            sent = list(takewhile(lambda task: _suite_code(task) == self._suite, batch.tasks[index:]))
+            end = index + len(sent)
+            self._worker.send(sent)
+            while self._worker and index < end:
                 task, answer = batch.tasks[index], self._worker.receive(self._timeout)
                 assert not isinstance(answer, Ready)
                 if isinstance(answer, Died) and answer.status == "crash" and self._served:
@@ -91,6 +96,13 @@ class LocalSlot:
                 if not batch.is_unit:
                     yield held.pop()
         yield from held
+
+    def _dedicate(self, suite: Source | None) -> Iterator[Incident]:
+        """A suite's Python can change its process in any way, so that process does nothing else afterwards."""
+        if self._suite not in (None, suite):
+            yield from filter(None, [self.finish()])
+            self._drop()
+        self._suite = suite
 
     def finish(self) -> Incident | None:
         died = self._worker.finish() if self._worker else None
@@ -115,6 +127,10 @@ class LocalSlot:
             f"replay those one by one, starting with {self._history[0]}"
         )
         return Incident("crash", died_in, list(self._history), self._served, message)
+
+
+def _suite_code(task: Task) -> Source | None:
+    return task.source if isinstance(task, EvaluateTask) else task.code
 
 
 def _label(task: Task) -> str:

@@ -41,7 +41,8 @@ def examine(target: Target) -> Iterator[Finding]:
                 continue
             assert isinstance(answer, Recorded)
             task = ReplayTask(case, mode, Blob("the probe", data=answer.file), answer.outputs_digest, {}, None)
-            finding = _attempt(ability, Setup(target.device, card, backend, imports=target.imports), task)[1]
+            setup = Setup(replays=True, device=target.device, card=card, backend=backend, imports=target.imports)
+            finding = _attempt(ability, setup, task)[1]
             blocker = finding.problem and "it needs eager replay; mend that first"
             yield finding
 

@@ -68,6 +68,11 @@ def capture(
                 with suppress(subprocess.TimeoutExpired):
                     child.wait(2)
                 child.kill()
+        if child.returncode and harvest.file.exists():
+            raise GoldensError(
+                f"{script[0]} failed with status {child.returncode}, so {harvest.file} stays as it was; "
+                "mend the script, or name a new suite to keep the calls that it makes until then"
+            )
         if child.returncode:
             harvest.exit_code = 1
             harvest.problems.append(f"{script[0]} failed with status {child.returncode}; its calls until then are kept")

@@ -96,6 +96,6 @@ def _kernel(op: str, where: str) -> Kernel:
     if not file or not function.isidentifier():
         raise GoldensError(f"--impl {op}={where}: name a kernel as FILE.py:FUNCTION")
     try:
-        return Kernel(Source(os.path.abspath(file), text.decode(Path(file).read_bytes(), file)), function)
+        return Kernel(Source(os.path.abspath(file), text.decode_python(Path(file).read_bytes(), file)), function)
     except OSError as error:
         raise GoldensError(f"--impl {op}: cannot read {file} ({error.strerror}); check the path") from None

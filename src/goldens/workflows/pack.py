@@ -5,6 +5,7 @@ from pathlib import Path
 
 from goldens.errors import GoldensError, UnusableGolden
 from goldens.model.ops import is_function
+from goldens.model.results import describe_lost
 from goldens.store import manifest
 from goldens.store.bundle import write_bundle
 from goldens.store.golden_file import read_input
@@ -28,10 +29,13 @@ def pack(store: Store, selection: Selection, target: Path, progress: Progress) -
         yield FORMAT_FILE, FORMAT_CONTENT
         yield POLICY_FILE, text.decode(store.files.read(POLICY_FILE) or b"", POLICY_FILE).encode()
         packed: set[str] = set()
-        for picked in pick(store, selection, progress.say):
+        lost: list[str] = []
+        for picked in pick(store, selection, lost):
             progress.begin(f"packing {picked.suite.name}", len(picked.cases))
             yield from _suite_members(store, picked, packed, progress)
             count += len(picked.cases)
+        if lost:
+            raise GoldensError(f"cannot pack {describe_lost(lost)}")
 
     with replacing(target) as file:
         write_bundle(file, store.baseline, members())

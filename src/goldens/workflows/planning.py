@@ -1,10 +1,11 @@
 """The selected cases of a store, each with its line in the baseline."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from goldens.errors import GoldensError, Missing, Stale
 from goldens.model.case import CaseData
+from goldens.model.results import describe_lost
 from goldens.store.manifest import Entry
 from goldens.store.store import Store
 from goldens.suites.catalog import Suite, load_suite, suite_files
@@ -32,16 +33,15 @@ class Picked:
             )
         return entry
 
-    def orphans(self) -> list[str]:
-        """Recorded names that the case file no longer has."""
-        return sorted(self.entries.keys() - {case.name for case in self.suite.cases})
 
+def pick(store: Store, selection: Selection, lost: list[str] | None = None) -> Iterator[Picked]:
+    """Suite by suite. A Python suite that has changed may hold other cases now, so it always comes too.
 
-def pick(store: Store, selection: Selection, warn: Callable[[str], None] | None = None) -> Iterator[Picked]:
-    """Suite by suite. A Python suite that has changed may hold other cases now, so it always comes too."""
+    `lost` gets the recorded cases that the selection may mean, and that no case file has any more.
+    """
     store.require_baseline()
-    lost = [f"suite {name}" for name in lost_suites(store, selection)] if warn else []
-    for name, file in suite_files(store).items():
+    files = suite_files(store)
+    for name, file in files.items():
         if not selection.may_touch(name):
             continue
         suite = load_suite(store, name, file)
@@ -50,14 +50,23 @@ def pick(store: Store, selection: Selection, warn: Callable[[str], None] | None 
             raise GoldensError(
                 f"{suite.label} is new or has changed, so its cases are not known; run `goldens record {name}`"
             )
+        entries = store.manifest(name) if cases or lost is not None else {}
+        if lost is not None:
+            lost += _orphans(entries, suite.cases, selection)
         if cases:
-            picked = Picked(suite, cases, store.manifest(name))
-            lost += picked.orphans() if warn and selection.takes_whole(name) else []
-            yield picked
-    selection.check()
-    if warn and lost:  # a case file that was cut off or deleted must not shrink a run in silence
-        names = lost[0] + f" and {len(lost) - 1} more" * (len(lost) > 1)
-        warn(f"warning: {names}: recorded, but in no case file; restore it, or run `goldens record` to forget them")
+            yield Picked(suite, cases, entries)
+    for name in store.recorded_suites():
+        if lost is not None and name not in files and selection.may_touch(name):
+            lost += _orphans(store.manifest(name), [], selection)
+    try:
+        selection.check()
+    except GoldensError as error:
+        raise GoldensError(describe_lost(lost) if lost else str(error)) from None
+
+
+def _orphans(entries: dict[str, Entry], cases: list[CaseData], selection: Selection) -> list[str]:
+    names = entries.keys() - {case.name for case in cases}
+    return sorted(name for name in names if selection.may_take(name, entries[name].hash))
 
 
 def lost_suites(store: Store, selection: Selection) -> list[str]:

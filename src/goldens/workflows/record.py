@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import groupby
 
-from goldens.errors import Corrupt, GoldensError, Missing, UnusableGolden
+from goldens.errors import Corrupt, GoldensError, Missing, UnusableGolden, first_and_more
 from goldens.model.case import CaseData
 from goldens.model.changes import Change
 from goldens.model.tasks import Answer, Blob, Died, Evaluated, EvaluateTask, Recorded, RecordTask, Refused
@@ -81,11 +82,21 @@ class Recorder:
             raise
         for case in picked:
             self._sort(case)
-        for name in sorted(removed):
+        self._forget(sorted(removed))
+
+    def _forget(self, names: list[str]) -> None:
+        for name in names:
             self._report.counts["removed"] += 1
             self._ledger.drop(name)
-            if self._check:
-                self._report.pending.append(f"stale: {name} is recorded, but in no case file")
+        if self._check:
+            self._report.pending += [f"stale: {name} is recorded, but in no case file" for name in names]
+            return
+        for suite, group in groupby(names, key=lambda name: name.partition("/")[0]):
+            what = "cases of the suite" if suite in self._suites else "the whole suite"
+            self._report.notes.append(
+                f"forgot {what} {suite} ({first_and_more(list(group))}), which no case file has; "
+                "if that is a mistake, restore the file and record again"
+            )
 
     def _load(self, name: str, file: str) -> Suite:
         if not file.lower().endswith(".py"):

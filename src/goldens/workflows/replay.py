@@ -4,7 +4,10 @@ import hashlib
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
+
+from msgspec.structs import replace
 
 from goldens.model.case import CaseData
 from goldens.model.results import FINE, RUN_FORMAT, UNCHECKED, Header, Incident, Result
@@ -12,6 +15,7 @@ from goldens.model.tasks import Ready
 from goldens.runs import writing
 from goldens.runs.reading import Run
 from goldens.runs.writing import RunWriter, digest_of
+from goldens.store.writer import claiming
 from goldens.suites.selection import Selection
 from goldens.version import __version__
 from goldens.workflows.progress import Progress
@@ -32,13 +36,17 @@ def replay(
 ) -> Run:
     path, modes = out or writing.default_path(shard, resume), session.target.modes
     writing.check_target(path)
-    with session.pool as pool:
+    resumes = resume and path.exists() and path.stat().st_size > 0
+    with session.pool as pool, ExitStack() as stack:
+        if resumes:
+            pool.setup = replace(pool.setup, earlier_code=writing.code_of(path))
         pool.warm_up(jobs)
-        selected = session.plan(selection, progress.say)
+        selected = session.plan(selection)
         cases = take_shard(selected, modes, shard)
         jobs = max(jobs or pool.default_jobs(_COPIES_OF_INPUTS * max(it.input_bytes for it in cases)), len(pool.cards))
         writer = RunWriter(path, _header(session, selected, cases, shard, pool.await_ready()), pool.setup.keep_bytes)
-        if resume and path.exists() and path.stat().st_size:
+        stack.enter_context(claiming(path))
+        if resumes:
             _resume(writer, cases)
         else:
             writer.begin()
@@ -56,8 +64,8 @@ def replay(
                     progress.say(f"{event.result.status}: {event.result.case} ({event.result.mode})")
             for incident in pool.finish():
                 writer.add(incident)
-    session.suites.clear()
-    return Run(path)
+        session.suites.clear()
+        return Run(path)
 
 
 def _header(
@@ -88,6 +96,9 @@ def _header(
         settings=digest_of([target.device, target.backend, kernels, target.imports, target.any_soc, session.rules]),
         shard=shard,
         planned=dict.fromkeys(target.modes, names),
+        imports=target.imports,
+        code=worker.code,
+        lost=session.lost,
     )
 
 

@@ -1,10 +1,11 @@
 """Turning planned cases into results. `replay` and the pytest plugin share this, and so their verdicts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from goldens.errors import GoldensError, UnusableGolden, suggest
+from goldens.model.aliases import replaced_as
 from goldens.model.case import CaseData
 from goldens.model.ops import is_function
 from goldens.model.policy import Policy
@@ -31,6 +32,7 @@ class Session:
     def __init__(self, store: Store, target: Target, keep_bytes: int = 0, ray: str | None = None) -> None:
         self.store, self.target, self.rules = store, target, load_policy(store)
         setup = Setup(
+            replays=True,
             device=target.device,
             backend=target.backend,
             kernels=target.kernels,
@@ -42,13 +44,14 @@ class Session:
         )
         self.pool = open_pool(setup, target.timeout, target.cards, ray)
         self.suites: dict[str, Picked] = {}
+        self.lost: list[str] = []
         self._policies: list[tuple[dict[str, str], Policy]] = []
 
-    def plan(self, selection: Selection, warn: Callable[[str], None] | None = None) -> list[CaseData]:
-        self.suites = {picked.suite.name: picked for picked in pick(self.store, selection, warn)}
+    def plan(self, selection: Selection) -> list[CaseData]:
+        self.suites = {picked.suite.name: picked for picked in pick(self.store, selection, self.lost)}
         cases = [case for picked in self.suites.values() for case in picked.cases]
         ops = {case.op for case in cases}
-        for op in self.target.kernels.keys() - ops:
+        for op in self.target.kernels.keys() - {replaced_as(op, self.target.kernels) for op in ops}:
             raise GoldensError(f"--impl {op} would not run, since no selected case has that op; {suggest(op, ops)}")
         if (
             self.store.is_bundle
@@ -66,7 +69,7 @@ class Session:
         units: dict[str, list[CaseData]] = defaultdict(list)
         for case in sorted(cases, key=lambda case: case.name):
             units[case.op].append(case)
-        return iter(sorted(units.values(), key=len, reverse=True))
+        return iter(sorted(units.values(), key=lambda unit: (unit[0].suite if unit[0].uses_code else "", -len(unit))))
 
     def run(self, work: Iterable[tuple[str, list[CaseData]]], jobs: int) -> Iterator[Judged | Incident]:
         """`work` is a mode and a batch of cases, again and again."""

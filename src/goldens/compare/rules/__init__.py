@@ -1,7 +1,4 @@
-"""The rules that judge one tensor's values.
-
-`goldens repro` copies this package beside its script, so it imports only NumPy and itself.
-"""
+"""The rules that judge one tensor's values. They import only NumPy and each other."""
 
 from collections.abc import Mapping
 

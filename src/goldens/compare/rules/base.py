@@ -55,7 +55,9 @@ class Finding:
 
     @property
     def score(self) -> float:
-        return max(float(self.scores.max(initial=0.0)), abs(self.bias))
+        """Wrong elements come first, as they do in the failure's message."""
+        worst = float(self.scores.max(initial=0.0))
+        return worst if worst > 1 else max(worst, abs(self.bias))
 
 
 class Format(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from .base import FORMATS, Array, Expected, Finding, Format, Leniency, chunks, sides, widen
 
 _OPERAND_ERROR = {"hf32": 2.0**-12, "tf32": 2.0**-11}  # the largest relative error of a shortened operand
+_JUST_ABOVE_1 = 1 + 2.0**-23  # scores are kept as float32
 
 
 def _column(expected: Expected, name: str, part: slice) -> Array:
@@ -99,6 +100,15 @@ def _scores(got: Array, centre: Array, rounding: Array, budget: Array, form: For
     return scores
 
 
+def _as_told(scores: Array, got: Array, centre: Array, allowed: Array) -> Array:
+    """A wrong element's score is what its message tells: its error over all that is allowed, rounding included."""
+    wrong = scores > 1
+    if wrong.any():
+        told = np.nan_to_num(np.abs(got - centre) / allowed, nan=np.inf, posinf=np.inf)
+        scores = np.where(wrong & np.isfinite(scores), np.maximum(told, _JUST_ABOVE_1), scores)
+    return scores
+
+
 def _second_centre(expected: Expected, got: Array, centre: Array, budget: Array, part: slice) -> Array:
     """A right kernel may round its product to the output's dtype before it adds the bias. That is a second centre."""
     form, addend = FORMATS[expected.dtype], _column(expected, "addend", part)
@@ -167,7 +177,7 @@ def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Lenie
             for side in (low, high):
                 share = np.minimum(share, _scores(got, side, *allowance(expected, side, part, leniency.profiles), form))
             share[between & (low.real <= got.real) & (got.real <= high.real)] = 0
-        scores[part] = share
+        scores[part] = _as_told(share, got, centre, rounding + budget)
         for lean, about in zip(leans, centres):
             lean.add(got, *about, usable, part)
     bias = min((lean.score() for lean in leans), key=abs)

@@ -15,6 +15,7 @@ _SMALL_POOL_BYTES = 1 << 20  # a larger request is never served from a small seg
 
 
 class Accelerator(Device):
+    has_own_exceptions = True
     padding_bytes = 0  # what the allocator adds to each request
 
     def __init__(self, card: int) -> None:

@@ -4,20 +4,23 @@ import os
 import platform
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from goldens.execution.devices.activity import Activity
+from goldens.execution.tensors import copy_to
 from goldens.model.npu import NpuOptions
 
 _RELEVANT_VARIABLES = re.compile(
     r"(ATEN_|MKL_(CBWR|ENABLE)|ONEDNN_|DNNL_|TORCHDYNAMO_|TORCHINDUCTOR_|TORCH_COMPILE|TORCH_NPU|PYTORCH_(NPU|CUDA|NO)"
-    r"|ASCEND_|ACL_|NPU_|INF_NAN_MODE|TASK_QUEUE|COMBINED_ENABLE|CUDA_(VISIBLE|LAUNCH)|NVIDIA_TF32|CUBLAS_)"
+    r"|ASCEND_|ACL_|NPU_|INF_NAN_MODE|TASK_QUEUE|COMBINED_ENABLE|CUDA_(VISIBLE|LAUNCH)|NVIDIA_TF32|CUBLAS_"
+    r"|INDUCTOR_ASCEND_|TRITON_|ANIR_)"
 )
-_PRIVATE_VARIABLES = re.compile(r"CACHE_DIR|TOKEN|SECRET|PASSWORD|KEY")
+_PRIVATE_VARIABLES = re.compile(r"CACHE_(DIR|PATH)|DEBUG_DIR|TOKEN|SECRET|PASSWORD|KEY")
 
 Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
@@ -41,6 +44,7 @@ def host_environment() -> dict[str, str]:
 
 class Device:
     name = "cpu"
+    has_own_exceptions = False  # its libraries refuse bad arguments with other classes than the CPU's
 
     def __init__(self, card: int) -> None:
         self.handle = torch.device("cpu")
@@ -83,7 +87,7 @@ class Device:
                     write(before[name])
 
     def upload(self, host: torch.Tensor, options: NpuOptions) -> torch.Tensor:
-        return host.to(self.handle, copy=True)
+        return copy_to(host, self.handle)
 
     def confirm_placement(self, tensor: torch.Tensor, position: str, options: NpuOptions) -> None:
         """Raise if an input does not lie on the device as the case asks."""
@@ -96,6 +100,14 @@ class Device:
 
     def synchronize(self) -> None:
         pass
+
+    def watched(self) -> AbstractContextManager[Activity]:
+        """Tells what was launched meanwhile, and what the host did, as far as that can be seen."""
+        return nullcontext(Activity())
+
+    def kernel_folders(self) -> list[str]:
+        """Where kernels lie that no version number covers."""
+        return []
 
     def load_compiler(self, backend: str) -> None:
         pass

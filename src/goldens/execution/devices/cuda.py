@@ -6,6 +6,8 @@ from goldens.execution.devices.accelerator import Accelerator
 from goldens.execution.devices.base import Switch, attribute_switch
 from goldens.model.npu import NpuOptions
 
+_FAULTS = ("CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_", "CUSOLVER_STATUS_")
+
 
 class Cuda(Accelerator):
     name = "cuda"
@@ -30,7 +32,7 @@ class Cuda(Accelerator):
         return "inductor needs the triton package and a C compiler here" if backend == "inductor" else ""
 
     def is_fault(self, error: BaseException) -> bool:
-        return super().is_fault(error) or "CUDA error" in str(error)
+        return super().is_fault(error) or any(words in str(error) for words in _FAULTS)
 
     def is_usable_after(self, error: BaseException) -> bool:
         return not self.is_fault(error)

@@ -6,18 +6,30 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from goldens.errors import GoldensError, describe
+from goldens.execution.devices import activity
 from goldens.execution.devices.accelerator import Accelerator
 from goldens.execution.devices.base import Switch, attribute_switch
 from goldens.model.npu import BASE_FORMATS, FORMATS, NpuOptions, chip_matches, format_name
 
-_FALLBACK = re.compile(r"[^\n]*(fall back to run on the CPU|CPU fallback is (dis|allow))[^\n]*")
-_FAULT = re.compile(r"\b50[0-9]{4}\b|The Inner error is reported|NPU out of memory|NPU function error")
+_FALLBACK = re.compile(r"fall ?back to run on the CPU|CPU fallback is (dis|allow)|kernel is running on CPU")
+_KERNEL = re.compile(
+    r"aclnn\w+|triton_\w+|(?!InitAclops|CompiledF|Pregraph|Profiler)(?!\w*Backward\d*$)[A-Z][A-Za-z0-9]+"
+)
+
+# torch_npu's messages give CANN's code, and one of their own whose last three digits are its kind.
+_CANN_CODE = re.compile(r"error code is:? ?(\d+)")
+_BAD_ARGUMENT = "161002"
+_OWN_CODE = re.compile(r"\bERR\d\d(\d{3})\b")
+_REFUSALS = ("001", "002", "003")  # an invalid parameter, type or value
+_PROCESS_ID = re.compile(r"\bPID: ?\d+", re.IGNORECASE)
+_FAULT = re.compile(r"\b507\d{3}\b|The Inner error is reported|NPU out of memory|NPU function error")
 _BACKEND_PACKAGES = {
     "inductor": "inductor needs the triton-ascend package here, in the version that matches torch_npu",
     "npu": "the npu backend needs the torchair and protobuf packages",
@@ -57,6 +69,26 @@ class Npu(Accelerator):
         self._torch_npu = _import_torch_npu()
         super().__init__(card)
         self._chip = str(self.api.get_device_name(card))
+        self._check_watching()
+
+    def _check_watching(self) -> None:
+        """A torch whose profiler missed downloads would let the host's work pass."""
+        probe = self.upload(torch.zeros(2), NpuOptions())
+        with self.watched() as seen:
+            probe.cpu()
+        if not seen.downloads:
+            raise GoldensError(
+                f"torch {torch.__version__}'s profiler does not show downloads here, so work on the host would go "
+                "unnoticed; run without any other profiler, or report this with the versions that `doctor` prints"
+            )
+
+    def watched(self) -> AbstractContextManager[activity.Activity]:
+        return activity.watched(self.name, _KERNEL.fullmatch)
+
+    def kernel_folders(self) -> list[str]:
+        folders = os.environ.get("ASCEND_CUSTOM_OPP_PATH", "").split(":")
+        installed = [os.path.join(root, "vendors") for root in [os.environ.get("ASCEND_OPP_PATH")] if root]
+        return list(filter(os.path.isdir, folders + installed))
 
     def details(self) -> dict[str, str]:
         version = str(self._torch_npu.__version__)
@@ -70,8 +102,8 @@ class Npu(Accelerator):
 
     def _version(self, part: str) -> str:
         try:
-            version = self._torch_npu.utils.get_cann_version(part)
-        except (AttributeError, RuntimeError):  # older releases cannot tell
+            version = self._torch_npu.npu.utils.get_cann_version(part)  # where every release since 2.5.1 has it
+        except (AttributeError, RuntimeError):  # a CANN that cannot tell
             version = ""
         driver = Path("/usr/local/Ascend/driver/version.info")
         if not version and part == "DRIVER" and os.access(driver, os.R_OK):
@@ -99,7 +131,7 @@ class Npu(Accelerator):
         if not hasattr(self._torch_npu, "_C"):
             return bool(getattr(self.api.config, "allow_internal_format", False))
         option = self._torch_npu._C._npu_getOption("ALLOW_INTERNAL_FORMAT")  # the public switch is write-only
-        return option == b"enable" if option else chip_matches(self._chip, ("Ascend910A", "Ascend910P", "Ascend310P"))
+        return option != b"disable"  # torch_npu sets that itself, on the chips where they start off
 
     def wanted_switches(self, options: NpuOptions, profiles: frozenset[str]) -> dict[str, bool]:
         wanted = {} if options.jit_compile is None else {"jit_compile": options.jit_compile}
@@ -119,7 +151,7 @@ class Npu(Accelerator):
                 )
 
     def upload(self, host: torch.Tensor, options: NpuOptions) -> torch.Tensor:
-        tensor = host.to(self.handle)
+        tensor = super().upload(host, options)
         if options.format and _takes_format(tensor):
             return self._torch_npu.npu_format_cast(tensor, FORMATS[options.format])
         return tensor
@@ -145,11 +177,15 @@ class Npu(Accelerator):
         return _BACKEND_PACKAGES.get(backend, "")
 
     def cpu_fallback(self, text: str) -> str:
-        match = _FALLBACK.search(text)
-        return match[0].strip() if match else ""
+        return next((line.strip() for line in text.splitlines() if _FALLBACK.search(line)), "")
 
     def is_fault(self, error: BaseException) -> bool:
-        return super().is_fault(error) or bool(_FAULT.search(str(error)))
+        text = _PROCESS_ID.sub("", str(error))
+        if codes := _CANN_CODE.findall(text):
+            return any(code != _BAD_ARGUMENT for code in codes)
+        if codes := _OWN_CODE.findall(text):
+            return any(code not in _REFUSALS for code in codes)
+        return super().is_fault(error) or bool(_FAULT.search(text))
 
     def is_usable_after(self, error: BaseException) -> bool:
         return False

@@ -16,7 +16,6 @@ from goldens.errors import Unrecordable
 from goldens.execution import calls, host_memory
 from goldens.execution.facts import aten
 from goldens.execution.facts.trace import Ref, Step, Trace, bits, flat, inexact_steps, map_arguments, refs_in
-from goldens.execution.operators import Operator
 from goldens.execution.tensors import from_array, is_inexact, whole_storage
 from goldens.model.case import Call
 from goldens.model.inputs import Input
@@ -32,6 +31,7 @@ class Traced:
     refs: dict[str, Ref]  # every tensor that can be judged, by name
     observed: Observed
     written_inputs: set[str]
+    own_results: dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -154,7 +154,7 @@ class _EscapeWatch(TorchFunctionMode):
 
 
 def trace_call(
-    function: Operator,
+    subject: calls.Subject,
     call: Call,
     place: Callable[[], calls.Placed],
     inputs: Mapping[str, Input],
@@ -165,10 +165,10 @@ def trace_call(
     tracer = _Tracer(placed, inputs, poison)
     is_users = is_function(call.op) or is_function(call.reference)
     with host_memory.poisoned(poison), watch if is_users else nullcontext(), tracer:
-        leaves = calls.invoke(function, call, placed)
-    traced = _finish(tracer, placed, leaves)
+        leaves = calls.invoke(subject, call, placed)
+    traced = _finish(tracer, call, placed, leaves)
     if tracer.opaque or watch.escaped or not _explains(traced, native, inputs):
-        return _as_one_step(function, call, place(), inputs, native, poison)
+        return _as_one_step(subject, call, place(), inputs, native, poison)
     for name, ref in traced.refs.items():
         steps = traced.trace.behind([ref])
         if name in leaves and 0 not in ref.shape and steps and steps[-1].name in aten.UNINITIALISED:
@@ -176,14 +176,14 @@ def trace_call(
     return traced
 
 
-def _finish(tracer: _Tracer, placed: calls.Placed, leaves: calls.Leaves) -> Traced:
+def _finish(tracer: _Tracer, call: Call, placed: calls.Placed, leaves: calls.Leaves) -> Traced:
     refs = {name: tracer.ref(leaf) for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor)}
     refs |= {
         position: tracer.ref(tensor)._replace(conj=False, neg=False) for position, tensor in placed.tensors.items()
     }
     refs |= {base_name(position): tracer.ref(base) for position, base in placed.bases.items()}
     written = {position for position in placed.bases if refs[base_name(position)].storage in tracer.trace.writers}
-    return Traced(tracer.trace, refs, calls.observe(placed, leaves), written)
+    return Traced(tracer.trace, refs, calls.observe(call, placed, leaves), written, calls.own_results(placed, leaves))
 
 
 def _explains(traced: Traced, native: Observed, inputs: Mapping[str, Input]) -> bool:
@@ -204,14 +204,14 @@ def _explains(traced: Traced, native: Observed, inputs: Mapping[str, Input]) -> 
 
 
 def _as_one_step(
-    function: Operator, call: Call, placed: calls.Placed, inputs: Mapping[str, Input], native: Observed, poison: int
+    subject: calls.Subject, call: Call, placed: calls.Placed, inputs: Mapping[str, Input], native: Observed, poison: int
 ) -> Traced:
     """The whole call as one op that rounds, for when its inside cannot be seen."""
     upstream: dict[int, Array] = {}
     leaves: calls.Leaves = {}
 
     def whole(**tensors: torch.Tensor) -> list[Any]:
-        returned = calls.invoke(function, call, replace(placed, tensors=tensors), upstream)
+        returned = calls.invoke(subject, call, replace(placed, tensors=tensors, incoming={}), upstream)
         # A Python float is only as precise as the tensors that it came from.
         inexact = (it.dtype for it in tensors.values() if it.is_floating_point())
         own = min(inexact, key=bits, default=torch.float64)
@@ -226,6 +226,6 @@ def _as_one_step(
         results = tracer.step(
             _Schema("call", (), {}, written, frozenset(), False), whole, placed.tensors, lambda: whole(**placed.tensors)
         )
-    traced = _finish(tracer, placed, leaves)
+    traced = _finish(tracer, call, placed, leaves)
     traced.refs |= {name: tracer.ref(it) for name, it in zip(leaves, results) if isinstance(leaves[name], float)}
     return traced

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from goldens.arrays.content import fast_digest, raw_bytes
 from goldens.errors import GoldensError, Unrecordable, describe, suggest
 from goldens.execution import host_memory, operators
+from goldens.execution.calls import Subject
 from goldens.execution.harvest.basket import Basket, left_out, refuse_by_name
 from goldens.execution.recorder import check_recordable
 from goldens.execution.spelling import Speller
@@ -135,7 +136,7 @@ def _add_sample(info: Any, sample: Any, name: str, order: OpInfoOrder, basket: B
         case = parse_case(order.suite, name, {**fields, "grad": grad})
         call = case.call
         inputs = InputCache().build(call, call.tensors(), lambda digest: raw_bytes(stored[digest]))
-        found = check_recordable(operators.resolve(op), call, inputs)
+        found = check_recordable(Subject(operators.resolve(op)), call, inputs)
         outputs = [leaf.name for leaf in found.returned if leaf.kind == "tensor" and leaf.name.startswith("output")]
         if not grad and [fast_digest(found.arrays[output]) for output in outputs] != _own_result(info, sample):
             raise Unrecordable("not a plain call", f"OpInfo wraps {op}, which by itself gives another result")

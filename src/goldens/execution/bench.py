@@ -1,0 +1,268 @@
+"""Running one case on a device and judging it. No reference is computed here. Repro scripts carry this very code."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from goldens.arrays.content import Array
+from goldens.arrays.dtypes import ITEM_SIZES
+from goldens.compare import raising
+from goldens.compare.call import Golden, Observed, Verdict, judge_call
+from goldens.compare.rules import Leniency
+from goldens.errors import GoldensError, UnusableGolden, describe
+from goldens.execution import calls, host_memory, memory_faults, process_state, variables
+from goldens.execution.calls import Subject
+from goldens.execution.devices import Device
+from goldens.execution.devices.activity import Activity
+from goldens.model.case import Call
+from goldens.model.inputs import Input
+from goldens.model.npu import NpuOptions
+from goldens.model.ops import short_name
+from goldens.model.results import Result, Status
+from goldens.model.values import TensorSpec
+
+if TYPE_CHECKING:
+    from goldens.execution.compiling import Compiled
+
+ON_HOST = "the op would fall back to the CPU, so the NPU did not compute it"
+_RETURN_HOST_TENSORS = ("_pack_padded_sequence",)
+_TRANSFERS = ("to", "_to_copy", "copy", "copy_", "type_as")
+_MORE_CALLS_OF_A_KEEPER = 3  # enough to come round in a kernel that takes turns between two buffers
+
+
+class Outcome(Exception):
+    """Ends a case early with a status."""
+
+    def __init__(self, status: Status, message: str = "") -> None:
+        self.status, self.message = status, message
+
+
+@dataclass
+class Attempt:
+    """One case in one mode. The bench fills in its result."""
+
+    call: Call
+    specs: dict[str, TensorSpec]
+    options: NpuOptions
+    golden: Golden
+    inputs: dict[str, Input]
+    leniency: Leniency
+    result: Result
+    upstream: dict[int, Array] = field(default_factory=dict)  # incoming gradients, by output
+    wrong: dict[str, Array] = field(default_factory=dict)  # the tensors that failed
+
+
+class _Returned(NamedTuple):
+    observed: Observed
+    own_results: memory_faults.Tensors
+    is_kept: Callable[[], bool]
+
+
+class Bench:
+    def __init__(self, device: Device, backend: str, scratch: str, preparing: Callable[[bool], None]) -> None:
+        """`preparing` brackets one-off work, which no case's deadline should pay for."""
+        self._device, self._backend, self._scratch, self._preparing = device, backend, scratch, preparing
+        self._earlier = memory_faults.EarlierResults()
+        self._shared: Compiled | None = None
+        self.compiler_problem: str | None = None  # None until the compiler has been tried
+        self.is_broken = False  # the device may not be used again in this process
+
+    def start_unit(self) -> None:
+        """Dynamic mode reuses one compiled function until this is called again."""
+        self._shared = None
+
+    def check(self, subject: Subject, attempt: Attempt) -> None:
+        result = attempt.result
+        try:
+            with self._device.configured(attempt.options, attempt.leniency.profiles) as result.switches:
+                self._device.confirm_switches(attempt.options, result.switches)
+                if result.mode == "eager":
+                    self._check_eager(subject, attempt)
+                else:
+                    self._check_compiled(subject, attempt)
+        except Outcome as outcome:
+            result.status, result.message = outcome.status, outcome.message
+        except UnusableGolden as error:
+            result.status, result.message = error.status, str(error)
+        except GoldensError as error:
+            result.status, result.message = "error", str(error)
+        except (Exception, SystemExit) as error:
+            result.status, result.message = "error", describe(error)
+            self.is_broken |= not self._device.is_usable_after(error)
+
+    def _check_eager(self, subject: Subject, attempt: Attempt) -> None:
+        named = self._passes_names(attempt, calls.HAS_NAMED_TENSORS and not subject.spelling)
+
+        def call(number: int) -> _Returned:
+            done = self._run(subject, attempt, named)
+            if isinstance(done, BaseException):
+                raise self._judge_exception(done, attempt)
+            return done
+
+        self._judge_calls(call, attempt, fewest=1, may_reuse=False)
+
+    def _check_compiled(self, subject: Subject, attempt: Attempt) -> None:
+        """The first call autotunes, and runs every candidate kernel. Users get the second."""
+        self._passes_names(attempt, supported=False)
+        self._require_compiler()
+        from goldens.execution.compiling import REUSING_BACKENDS
+
+        compiled = self._compiled(subject, attempt.result.mode == "dynamic")
+        # Compilers leave files where they run. Only users' own code can need the current folder.
+        folder = {} if subject.is_users else {process_state.FOLDER: self._scratch}
+        compiled_subject = replace(subject, function=compiled.function, settings={**folder, **subject.settings})
+
+        def call(number: int) -> _Returned:
+            variables.drop_substitutions()
+            runs_before = compiled.graph_runs
+            # While it compiles, a compiler may do what it likes on the host.
+            done = self._run(compiled_subject, attempt, watch=number > 1)
+            if isinstance(done, BaseException):
+                raise self._judge_compiled_exception(done, subject, attempt)
+            if compiled.graph_runs == runs_before and not attempt.golden.meta.raised:
+                self.compiler_problem = None  # a kernel's file may have turned the compiler off since it was tried
+                self._require_compiler()
+                raise Outcome("skip", "dynamo found no tensor operation in the call, so nothing was compiled")
+            attempt.result.kernels = compiled.kernels
+            return done
+
+        self._judge_calls(call, attempt, fewest=2, may_reuse=self._backend in REUSING_BACKENDS)
+
+    def _judge_calls(self, call: Callable[[int], _Returned], attempt: Attempt, fewest: int, may_reuse: bool) -> None:
+        """A kernel that keeps hold of its result's memory is called again, to see whether it overwrites that."""
+        number, needed, is_keeper = 0, fewest, False
+        while number < needed:
+            number += 1
+            done = call(number)
+            if not may_reuse:
+                done.observed.memory_faults += self._earlier.reused_by(done.own_results)
+            if not self._judge(done.observed, attempt):
+                attempt.result.notes += [f"this was call {number}; the calls before it were right"] * (number > 1)
+                return
+            if is_keeper:
+                self._earlier.hold(done.own_results)
+            is_kept = done.is_kept
+            del done
+            if not is_keeper and not may_reuse and is_kept():
+                needed, is_keeper = number + _MORE_CALLS_OF_A_KEEPER, True
+
+    def _judge(self, observed: Observed, attempt: Attempt) -> bool:
+        if raised := attempt.golden.meta.raised:
+            raise Outcome("fail", f"the call must raise {raised.type} ({raised.message}), but returned a value")
+        verdict = judge_call(attempt.golden, observed, attempt.specs, attempt.inputs, attempt.leniency)
+        _report(verdict, attempt)
+        return not verdict.failures
+
+    def _run(
+        self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True
+    ) -> _Returned | BaseException:
+        """What the call did, or what it raised. A fault in placing or reading is never taken for the call's own."""
+        device = self._device
+        placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
+        outputs = (it for it in attempt.golden.meta.tensors if it.name not in placed.tensors)
+        device.poison_free_memory([math.prod(it.shape) * ITEM_SIZES[it.dtype] for it in outputs])
+        watching: AbstractContextManager[Activity] = device.watched() if watch else nullcontext(Activity())
+        raised = None
+        with host_memory.poisoned():
+            with watching as activity:
+                try:
+                    leaves = calls.invoke(subject, attempt.call, placed, attempt.upstream)
+                    device.synchronize()
+                except (Exception, SystemExit) as error:
+                    self.is_broken |= not device.is_usable_after(error)
+                    raised = error
+            _take_activity(activity, subject, attempt)
+            if raised is not None:
+                return raised
+            own_results = calls.own_results(placed, leaves)
+            is_kept = memory_faults.watch_keeping(own_results)
+            observed = calls.observe(attempt.call, placed, leaves)
+        self._require_on_device(attempt, leaves)
+        return _Returned(observed, own_results, is_kept)
+
+    def _require_on_device(self, attempt: Attempt, leaves: calls.Leaves) -> None:
+        if self._device.name == "cpu" or short_name(attempt.call.op) in _RETURN_HOST_TENSORS:
+            return
+        host_gradients = {f"grad({position})" for position, spec in attempt.specs.items() if spec.host}
+        for name, leaf in leaves.items():
+            if memory_faults.has_memory(leaf) and leaf.device.type != self._device.name and name not in host_gradients:
+                raise Outcome("error", f"{name} is on {leaf.device}, so {self._device.name} did not compute it")
+
+    def _passes_names(self, attempt: Attempt, supported: bool) -> bool:
+        if not any(spec.names for spec in attempt.specs.values()):
+            return False
+        how = "name" if supported else "index, since named tensors are not available here"
+        attempt.result.notes.append(f"the dimension was passed by {how}")
+        return supported
+
+    def _judge_exception(self, error: BaseException, attempt: Attempt) -> Outcome:
+        device = self._device
+        if notice := device.cpu_fallback(str(error)):
+            return Outcome("error", f"{ON_HOST}: {notice}")
+        if any(map(device.is_fault, raising.causes(error))):
+            return Outcome("error", describe(error))
+        status, message = raising.judge_exception(error, attempt.golden.meta.raised, device.has_own_exceptions)
+        if status == "pass":
+            device.synchronize()  # a launch before the refusal may yet fault
+        return Outcome(status, message)
+
+    def _judge_compiled_exception(self, error: BaseException, subject: Subject, attempt: Attempt) -> Outcome:
+        from goldens.execution import compiling
+
+        raised = attempt.golden.meta.raised
+        if not compiling.is_wrapped(error):
+            return self._judge_exception(error, attempt)
+        causes = compiling.underlying(error)
+        own = raised is not None and (
+            compiling.saw_exception(error) or any(type(cause).__name__ == raised.type for cause in causes)
+        )
+        if not own and not compiling.is_declined(error):
+            return Outcome("error", describe(error))
+        # Only the eager call can tell whether the function raises by itself, and what.
+        eager = self._run(subject, attempt)
+        if isinstance(eager, BaseException) and (own or not raised):
+            return self._judge_exception(eager, attempt)
+        if compiling.is_declined(error):
+            return Outcome("skip", f"dynamo declines to trace the call: {compiling.reason(error)}")
+        return Outcome("error", describe(error))
+
+    def _require_compiler(self) -> None:
+        if self.compiler_problem is None:
+            self._preparing(False)
+            with process_state.contained({process_state.FOLDER: self._scratch}):
+                from goldens.execution.compiling import compiler_problem
+
+                self.compiler_problem = compiler_problem(self._device, self._backend)
+            self._shared = None
+            self._preparing(True)
+        if self.compiler_problem:
+            raise Outcome("error", self.compiler_problem)
+
+    def _compiled(self, subject: Subject, dynamic: bool) -> "Compiled":
+        from goldens.execution.compiling import Compiled
+
+        compiled = (dynamic and self._shared) or Compiled(subject.function, self._backend, dynamic)
+        self._shared = compiled if dynamic else None
+        return compiled
+
+
+def _take_activity(activity: Activity, subject: Subject, attempt: Attempt) -> None:
+    result = attempt.result
+    result.launched = result.launched or activity.launched
+    if activity.on_host:
+        raise Outcome("error", f"{ON_HOST}: {activity.on_host[0]} did its work on the host")
+    if activity.downloads and not subject.is_users and short_name(attempt.call.op) not in _TRANSFERS:
+        raise Outcome("error", f"{ON_HOST}: the call fetched a tensor to the host")
+    if activity.downloads and subject.is_users and (note := "the kernel itself fetched a tensor") not in result.notes:
+        result.notes.append(note)
+
+
+def _report(verdict: Verdict, attempt: Attempt) -> None:
+    result = attempt.result
+    result.status = "fail" if verdict.failures else "pass"
+    result.outputs, result.failures = verdict.outputs, verdict.failures
+    result.message = "\n".join(f"{failure.tensor}: {failure.message}" for failure in verdict.failures)
+    result.notes += filter(None, [verdict.hint])
+    attempt.wrong = verdict.wrong

@@ -1,0 +1,185 @@
+"""All the code that this worker has loaded and that can change a result, however late it came."""
+
+import ctypes
+import importlib.util
+import os
+import re
+import shutil
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from msgspec.structs import replace
+
+from goldens.model.identity import Code
+from goldens.model.tasks import Source
+from goldens.store import fingerprints
+
+# They carry files and messages, and nodes of one cluster may well differ in them.
+_PLUMBING = frozenset(
+    "h5py msgspec zstandard xxhash psutil packaging tomli pip setuptools pkg_resources _distutils_hack".split()  # noqa: SIM905
+)
+_SYSTEM_LIBRARY = re.compile(
+    r"(ld-|libnss_|libpython)|lib(c|dl|rt|util|pthread|resolv|gcc_s|stdc\+\+|ffi|z|bz2|lzma|ssl|crypto|uuid|expat)[.-]"
+)
+_MATH_LIBRARY = re.compile(r"libm(vec)?[.-]")  # the host's, which computes nothing that a device is judged on
+_SHARED_OBJECT = re.compile(r"\.so(\.|$)")
+_SOURCES = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cl", ".ptx", ".cubin", ".o", ".cce", ".asc", ".sh")
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
+_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
+
+
+class _LoaderInfo(ctypes.Structure):
+    """The start of glibc's dl_phdr_info."""
+
+    _fields_ = [("unused", ctypes.c_void_p * 4), ("loads", ctypes.c_ulonglong)]
+
+
+_loads = ctypes.c_ulonglong()
+
+
+def _note_loads(info: Any, size: int, unused: Any) -> int:
+    _loads.value = info.contents.loads
+    return 1  # one library's entry is enough
+
+
+_visitor = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(_LoaderInfo), ctypes.c_size_t, ctypes.c_void_p)(_note_loads)
+_visit_libraries = ctypes.PyDLL(None).dl_iterate_phdr
+
+
+class Census:
+    def __init__(self, device: str, own_folders: Iterable[str], scratch_folders: Iterable[str]) -> None:
+        """Code in `scratch_folders` is generated from other code, and does not count."""
+        self._on_host = device == "cpu"
+        self._own = tuple(os.path.realpath(it).rstrip("/") + "/" for it in own_folders if it)
+        self._scratch = tuple(os.path.realpath(it) + "/" for it in scratch_folders if it)
+        self._covered: list[str] = []  # the folders of packages that are known
+        self._started = time.time()
+        self._modules: set[str] = set()
+        self._paths: set[str] = set()
+        self._used: dict[str, Any] = {}  # a kind, by path
+        self._counts = (0, 0)
+        self._is_listening = False
+
+    def listen(self) -> None:
+        """Users' code may run files that it never imports, compile sources, or start programs."""
+        if not self._is_listening:
+            self._is_listening = True
+            sys.dont_write_bytecode = True  # nothing is written beside users' files
+            sys.addaudithook(self._hear)
+
+    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open":
+            path, flags = arguments[0], arguments[2]
+            if isinstance(path, (str, os.PathLike)) and not flags & (os.O_WRONLY | os.O_RDWR):
+                self._use_sources([path])
+        elif event == "exec":
+            self._use_sources([getattr(arguments[0], "co_filename", "")])
+        elif event == "subprocess.Popen":
+            words = [os.fsdecode(it) for it in (arguments[1] if isinstance(arguments[1], list) else [])]
+            self._use_sources(words)
+            if program := shutil.which(os.fsdecode(arguments[0])):
+                self._used[os.path.abspath(program)] = "program"
+        elif event == "ctypes.dlopen" and isinstance(arguments[0], str) and "/" in arguments[0]:
+            self._used[os.path.abspath(arguments[0])] = "library"  # it may be closed again before anyone looks
+
+    def _use_sources(self, paths: Iterable[Any]) -> None:
+        self._used |= {os.path.abspath(it): "script" for it in map(str, paths) if it.endswith(_SOURCES)}
+
+    def sent(self, source: Source) -> Code:
+        """A file whose text came from the parent. What lies at its path here is not what runs."""
+        self.ignore(source)
+        return Code("script", os.path.basename(source.path), source.path, fingerprints.of_text(source.text), own=True)
+
+    def ignore(self, source: Source) -> None:
+        helpers = [os.path.join(os.path.dirname(source.path), f"{name}.py") for name, _ in source.helpers]
+        self._paths.update(map(os.path.realpath, [source.path, *helpers]))
+
+    def kernels(self, folders: Iterable[str]) -> list[Code]:
+        return [self._code("kernels", os.path.basename(it.rstrip("/")), os.path.realpath(it)) for it in folders]
+
+    def news(self) -> list[Code]:
+        """What was loaded since the last call. This is quick when nothing was."""
+        _visit_libraries(_visitor, None)
+        before, self._counts = self._counts, (len(sys.modules), _loads.value)
+        found = list(self._new_modules()) if self._counts[0] != before[0] else []
+        used, self._used = self._used, {}
+        if self._counts[1] != before[1]:
+            used |= dict.fromkeys(_mapped_libraries(), "library")
+        for path, kind in used.items():
+            if self._is_news(path := os.path.realpath(path)) and self._counts_as_code(kind, path):
+                found.append(self._code(kind, os.path.basename(path), path))
+        self._used.clear()  # taking digests opened files too
+        return found
+
+    def as_now(self, earlier: Iterable[Code], loaded: Iterable[Code]) -> list[Code]:
+        """What an earlier run had loaded, and this worker has not, as it would be loaded now."""
+        known = {(code.kind, code.name) for code in loaded}
+        moved = [replace(code, path=_relocated(code)) for code in earlier if (code.kind, code.name) not in known]
+        found = [replace(code, digest=fingerprints.of_code(code.kind, code.path)) for code in moved]
+        self._used.clear()
+        return found
+
+    def _new_modules(self) -> Iterator[Code]:
+        for name in sorted(sys.modules.keys() - self._modules):  # a package comes before its modules
+            self._modules.add(name)
+            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+            if not isinstance(file, str) or file.startswith(tuple(self._covered)):
+                continue
+            if not self._is_news(path := os.path.realpath(file)):
+                continue
+            is_package = os.path.basename(path).startswith("__init__.")
+            if is_package:
+                path = os.path.dirname(path)
+                self._covered += [f"{path}/", f"{path}.libs/"] if name in _PLUMBING else [f"{path}/"]
+            if name not in _PLUMBING:
+                yield self._code("package" if is_package else "module", name, path)
+
+    def _is_news(self, path: str) -> bool:
+        if path in self._paths:
+            return False
+        self._paths.add(path)
+        is_pythons = path.startswith(_STANDARD_LIBRARY) and not _INSTALLED.search(path)
+        is_covered = path.startswith(tuple(self._covered)) and not self._is_own_source(path)
+        return not (is_pythons or is_covered or path.startswith(self._scratch)) and os.path.isfile(path)
+
+    def _is_own_source(self, path: str) -> bool:
+        """A package's digest has only its Python and its libraries."""
+        return not (path.endswith(".py") or _SHARED_OBJECT.search(path)) and self._is_own(path)
+
+    def _counts_as_code(self, kind: str, path: str) -> bool:
+        name = os.path.basename(path)
+        if self._is_own(path):
+            return True
+        if kind == "library" and (_SYSTEM_LIBRARY.match(name) or (_MATH_LIBRARY.match(name) and not self._on_host)):
+            return False
+        is_temporary = path.startswith(os.path.realpath(tempfile.gettempdir()) + "/")
+        is_generated = is_temporary and os.path.getmtime(path) > self._started
+        return not is_generated and path != os.path.realpath(sys.executable)
+
+    def _is_own(self, path: str) -> bool:
+        return path.startswith(self._own) and not _INSTALLED.search(path)
+
+    def _code(self, kind: Any, name: str, path: str) -> Code:
+        return Code(kind, name, path, fingerprints.of_code(kind, path), self._is_own(path))
+
+
+def _mapped_libraries() -> list[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        rows = (line.rstrip("\n").split(None, 5) for line in maps)
+        return [row[5].removesuffix(" (deleted)") for row in rows if "x" in row[1] and row[5:] and row[5][0] == "/"]
+
+
+def _relocated(code: Code) -> str:
+    """A changed search path may lead to another file."""
+    if code.kind in ("package", "module") and "." not in code.name:
+        with suppress(ImportError, ValueError):
+            if (spec := importlib.util.find_spec(code.name)) and spec.has_location and spec.origin:
+                return os.path.realpath(os.path.dirname(spec.origin) if code.kind == "package" else spec.origin)
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(":") if code.kind == "library" else []
+    found = (os.path.join(folder, code.name) for folder in folders if folder)
+    return os.path.realpath(next(filter(os.path.isfile, found), code.path))

@@ -1,0 +1,1 @@
+"""What a repro folder has beside the real judge. `goldens repro` copies these files; nothing here imports them."""

@@ -1,0 +1,125 @@
+"""Loads a recorded call, and hands it to the judge that `goldens replay` uses. Needs only torch and NumPy."""
+
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+
+import msgspec
+import numpy as np
+import torch
+
+from goldens.arrays import dtypes, foreign
+from goldens.arrays.content import Array, fast_digest
+from goldens.compare.call import Golden
+from goldens.compare.rules import Leniency
+from goldens.errors import GoldensError
+from goldens.execution import user_code, variables
+from goldens.execution.bench import Attempt, Bench
+from goldens.execution.calls import Subject
+from goldens.execution.devices import open_device
+from goldens.model.changes import describe_versions
+from goldens.model.golden import Expectation, GoldenMeta, InputState
+from goldens.model.identity import identifying
+from goldens.model.inputs import Input
+from goldens.model.npu import NpuOptions
+from goldens.model.results import WRONG, Result
+from goldens.model.tasks import Source
+
+HERE = Path(__file__).absolute().parent
+COULD_NOT_CHECK = 2
+Spelling = Callable[[Any, Mapping[str, torch.Tensor]], Any]
+
+
+class Recorded(Golden):
+    """A call's data file. Its digests are made anew, since the library that first made them may be absent."""
+
+    def __init__(self, file: str) -> None:
+        self._data = np.load(HERE / file)
+        self.about = json.loads(str(self._data["description"]))
+        self.meta = msgspec.convert(self.about["golden"], GoldenMeta)
+        bases = {state.position: self._read(f"base {state.position}") for state in self.meta.inputs}
+        self.inputs = {position: Input(values, fast_digest(values)) for position, values in bases.items()}
+        self.meta.inputs = [
+            InputState(it.position, self.inputs[it.position].digest, it.written) for it in self.meta.inputs
+        ]
+        for tensor in self.meta.tensors:
+            tensor.digest = fast_digest(self.array(tensor))
+
+    def array(self, tensor: Expectation, fact: str | None = None) -> Array:
+        return self._read(f"{fact or 'expected'} {tensor.name}")
+
+    def upstream(self) -> dict[int, Array]:
+        return {int(key.split()[1]): self._read(key) for key in self._data if key.startswith("upstream ")}
+
+    def _read(self, key: str) -> Array:
+        dtype = self.about["dtypes"][key]
+        return foreign.from_bits(self._data[key], dtype) if dtypes.is_foreign(dtype) else self._data[key]
+
+
+@contextmanager
+def _setting_up() -> Iterator[None]:
+    try:
+        yield
+    except GoldensError as error:
+        print(f"COULD NOT CHECK: {error}")
+        sys.exit(COULD_NOT_CHECK)
+
+
+class Repro:
+    def __init__(self, device: str, mode: str, backend: str) -> None:
+        torch.set_num_threads(1)
+        self._mode, self._scratch = mode, tempfile.TemporaryDirectory(prefix="repro-")
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or self._scratch.name
+        variables.drop_substitutions()
+        variables.keep_out_of_current_folder(self._scratch.name)
+        name, _, card = device.partition(":")
+        with _setting_up():
+            self._device = open_device(name, int(card or 0))
+        self.device = self._device.handle
+        self._bench = Bench(self._device, backend, self._scratch.name, lambda finished: None)
+
+    def load_extension(self, name: str) -> None:
+        with _setting_up():
+            user_code.import_extension(str(HERE / f"{name}.py") if (HERE / f"{name}.py").exists() else name)
+
+    def user_function(self, name: str) -> Subject:
+        sys.modules.setdefault("goldens", mock.MagicMock())  # a case file lists its cases with that package
+        file = HERE / "user_code.py"
+        with _setting_up():
+            return user_code.function(Source(str(file), file.read_text(encoding="utf-8")), name)
+
+    def warm_up(self, file: str, op: Any, spelling: Spelling) -> None:
+        """An earlier call, made only for what it leaves compiled."""
+        self._judge(Recorded(file), op, spelling)
+
+    def check(self, file: str, op: Any, spelling: Spelling) -> int:
+        recorded = Recorded(file)
+        print(f"torch {torch.__version__} on {self.device}; recorded with torch {recorded.meta.environment['torch']}")
+        then, now = identifying(recorded.about["environment"]), identifying(self._device.environment())
+        if then and (differences := describe_versions(then, now)):
+            print(f"note: this differs from the run that the script was made from: {differences}")
+        result = self._judge(recorded, op, spelling)
+        explanations = [text for failure in result.failures for text in failure.explanations.values()]
+        code = 0 if result.status == "pass" else 1 if result.status in WRONG else COULD_NOT_CHECK
+        verdict = f"{('PASS', 'FAIL', 'COULD NOT CHECK')[code]} {result.case}"
+        print(*filter(None, [result.message, *explanations, *result.notes, verdict]), sep="\n")
+        return code
+
+    def _judge(self, recorded: Recorded, op: Any, spelling: Spelling) -> Result:
+        subject = op if isinstance(op, Subject) else user_code.as_subject(op)
+        call, about = recorded.meta.call, recorded.about
+        options, leniency = msgspec.convert(about["npu"], NpuOptions), msgspec.convert(about["leniency"], Leniency)
+        result = Result(about["case"], recorded.meta.hash, self._mode, "error")
+        attempt = Attempt(
+            call, call.tensors(), options, recorded, recorded.inputs, leniency, result, recorded.upstream()
+        )
+        self._bench.check(Subject(subject.function, subject.settings, subject.is_users, spelling), attempt)
+        return result
