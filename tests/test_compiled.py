@@ -1,4 +1,4 @@
-from workspace import TESTS
+from workspace import STAND_IN, TESTS
 
 
 def test_real_compiler_bugs_are_caught(empty):
@@ -59,3 +59,50 @@ def test_the_compile_cache_is_keyed_by_the_installed_packages(small):
     for env, folders in [({}, 1), ({}, 1), ({"PYTHONPATH": "extra"}, 2)]:
         small.replay(*cache, touch, mode="compiled", env=env)
         assert len(list((small.path / "cache").iterdir())) == folders
+
+
+def test_the_compile_cache_never_serves_a_kernel_that_was_edited(small):
+    kernel = """
+        LIBRARY = torch.library.Library("mine", "DEF")
+        LIBRARY.define("total(Tensor x, int dim) -> Tensor")
+        LIBRARY.impl("total", lambda x, dim: x.sum(dim) * {}, "CompositeImplicitAutograd")
+        def kernel(x, dim):
+            return torch.ops.mine.total(x, dim)
+    """
+    for factor, code in ((1, 0), (3, 1)):
+        small.replay("small/sum[rows=4]", small.impl("torch.sum", kernel.format(factor)), mode="compiled", code=code)
+
+
+def test_a_kernel_that_was_never_judged_is_not_green(small):
+    declined = small.impl("torch.sum", "def kernel(x, dim):\n    return x.sum(dim) if x.max() < 0 else x")
+    done = small.replay(declined, "--backend=eager", mode="compiled", code=2)
+    assert done.statuses()["cummin"] == "pass" and "torch.sum was never judged in compiled mode" in done.out
+    small.policy("[[skip]]\nop = 'torch.sum'\nreason = 'slow'")
+    assert "never judged in eager mode" in small.replay(declined, code=2).out
+
+
+def test_the_call_after_autotuning_is_judged_and_no_variable_hides_it(small):
+    backend = """
+        import os, torch
+        os.environ["TRITON_INTERPRET"] = "1"
+
+        @torch._dynamo.register_backend
+        def tuning(graph, inputs):
+            calls = []
+            def run(*args):
+                calls.append(args)
+                is_eager = len(calls) == 1 or {"INDUCTOR_ASCEND_CHECK_ACCURACY", "TRITON_INTERPRET"} & set(os.environ)
+                return [it if is_eager else it * 2 for it in graph(*args)]
+            return run
+    """
+    small.write("tuning.py", backend)
+    flags = ("small/sum[rows=4]", "--import=tuning", "--backend=tuning")
+    done = small.replay(*flags, mode="compiled,dynamic", env={"INDUCTOR_ASCEND_CHECK_ACCURACY": "1"}, code=1)
+    assert [(it["status"], it["notes"][-1][:15]) for it in done.results] == [("fail", "this was call 2")] * 2
+
+
+def test_a_compiler_that_traces_leaves_nothing_in_the_current_folder(small):
+    small.write("tracing.py", "import torch._inductor.config\ntorch._inductor.config.trace.enabled = True")
+    before = {path.name for path in small.path.iterdir()}
+    small.replay("small/sum[rows=4]", "--import=tracing", device="npu", mode="compiled", env=STAND_IN)
+    assert {path.name for path in small.path.iterdir()} == before | {"run.jsonl"}

@@ -96,3 +96,20 @@ def test_runs_that_checked_nothing_do_not_diff_clean(small):
     small.golden("small/fill").unlink()
     small.replay(code=2)
     assert "COULD NOT CHECK" in small.run("diff", "run.jsonl", "run.jsonl", code=2).out
+
+
+def test_a_golden_that_went_missing_is_no_regression_of_the_device(small):
+    small.replay(out="old.jsonl")
+    small.golden("small/fill").unlink()
+    small.replay(out="new.jsonl", code=2)
+    assert "record them, and replay again" in small.run("diff", "old.jsonl", "new.jsonl", code=2).out
+
+
+def test_an_old_crash_hides_no_new_one(small):
+    small.recorded("means.toml", SMALL[: SMALL.index("tags")].replace("torch.sum", "torch.mean"))
+    kernel = "import os\nseen = []\ndef kernel(x, dim):\n    seen.append(x)\n    return os.abort() if seen[1:] else x.{}(dim)"
+    sums, means = (small.impl(f"torch.{name}", kernel.format(name)) for name in ("sum", "mean"))
+    small.replay(sums, out="old.jsonl", code=1)
+    small.replay(sums, means, out="new.jsonl", code=1)
+    small.run("diff", "old.jsonl", "old.jsonl")
+    assert small.run("diff", "old.jsonl", "new.jsonl", code=1).out.count("crash in the new run") == 1

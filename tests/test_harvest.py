@@ -1,5 +1,6 @@
 """Cases from a running program, and from OpInfo."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -49,7 +50,8 @@ def test_values_are_real_and_stored_once_and_a_failing_script_keeps_its_calls(em
     empty.run("record")
     np.testing.assert_allclose(goldens.load("mine/sum.001", store=empty.store)["args[0]"][1, 0], 1 / 4999, 1e-6)
     assert "--force" in empty.run(*CAPTURE, "--", "script.py", code=2).text
-    done = empty.run(*CAPTURE, "--force", "--op=sum", "--limit=3", "--", "script.py", "--limit", "x", code=1)
+    empty.write("script.py", script.replace("os.abort()", ""))
+    done = empty.run(*CAPTURE, "--force", "--op=sum", "--limit=3", "--", "script.py", "--limit", "x")
     assert len(empty.listed()) == 3 and "past the limit" in done.out
 
 
@@ -73,3 +75,26 @@ def test_an_op_that_the_nodes_torch_lacks_is_an_error(small):
     small.write("older_torch.py", "import torch\ndel torch.cummin")
     result = small.replay("--import", "older_torch", code=1).of("cummin")
     assert result["status"] == "error" and "has no operator 'torch.cummin'" in result["message"]
+
+
+def test_a_failed_capture_keeps_the_old_suite(empty):
+    empty.run("init", "--empty")
+    empty.write("program.py", "import torch\ntorch.ones(3).tanh()")
+    empty.run("capture", "--suite", "model", "--", "program.py")
+    good = (empty.store / "cases/model.toml").read_bytes()
+    empty.write("program.py", "import torch\ntorch.ones(3).exp()\nraise FileNotFoundError('weights.pt')")
+    assert "stays as it was" in empty.run("capture", "--suite", "model", "--force", "--", "program.py", code=2).text
+    assert (empty.store / "cases/model.toml").read_bytes() == good
+
+
+def test_a_killed_capture_takes_its_script_with_it(empty):
+    empty.run("init", "--empty")
+    empty.write("program.py", "import os, time\nprint(os.getpid(), flush=True)\ntime.sleep(60)")
+    command, env = (
+        empty.command("capture", "--suite", "m", "--", "program.py"),
+        {**os.environ, "TMPDIR": str(empty.path)},
+    )
+    with subprocess.Popen(command, cwd=empty.path, env=env, stdout=subprocess.PIPE) as process:
+        assert int(process.stdout.readline())
+        process.kill()
+        assert process.communicate(timeout=20)[0] == b""  # the pipe closes only once the script is gone too

@@ -37,6 +37,64 @@ def resigned(x):
 def on_the_edge(x, up):
     return x.sqrt() ** 2 * (1 + up * 2e-7) > x
 
+class WritesIncoming(torch.autograd.Function):
+    forward = staticmethod(lambda context, x: x * 3)
+    backward = staticmethod(lambda context, upstream: upstream.mul_(3))
+
+BUFFERS, FLAT, CONSTANT = [torch.empty(8, 33) for _ in range(3)], torch.empty(8, 33).numpy(), torch.ones(3)
+IMAGE, LAST = normal((2, 3, 4, 5), "float32"), normal((2, 4, 5, 3), "float32", permute=[0, 3, 1, 2])
+MASK = torch.tensor([0, 1, 2, 255, 0, 128], dtype=torch.uint8).view(torch.bool)
+
+def in_turn(x):
+    BUFFERS[:2] = BUFFERS[1::-1]
+    return torch.neg(x, out=BUFFERS[0])
+
+def remembered(x):
+    remembered.last = -x
+    return remembered.last
+
+def through_numpy(x):
+    FLAT[...] = -x.numpy()
+    return torch.from_numpy(FLAT)
+
+def flushing(x):
+    torch.set_flush_denormal(True)
+    return torch.where(x < 1e-30, 0, x)
+
+def raising(error):
+    def function(x):
+        raise error
+    return function
+
+pair("ok_scratch", lambda x: -x, lambda x: torch.neg(x, out=BUFFERS[2]).clone(), X)
+pair("ok_remembered", lambda x: -x, remembered, X)
+pair("ok_constant", lambda x: (-x, CONSTANT), lambda x: (-x, CONSTANT), X)
+pair("ok_expanded", lambda x: x.sum(0).expand(4, 33), lambda x: x.sum(0).expand(4, 33), X)
+pair("ok_interleaved", lambda x: (-x, x * 1), lambda x: torch.stack([-x, x], -1).unbind(-1), X)
+pair("ok_expanded_gradient", lambda x: x.sum(), lambda x: x.sum(), X, grad=True)
+pair("ok_format", lambda x, f: x.clone(memory_format=f), lambda x, f: (x * 1).contiguous(memory_format=f), IMAGE, torch.channels_last)
+pair("ok_mask_copied", lambda x: x.clone(), lambda x: x.view(torch.uint8).clone().view(torch.bool), MASK)
+pair("ok_mask_counted", lambda x: x.sum(), lambda x: (x.view(torch.uint8) != 0).sum(), MASK)
+pair("ok_brain_float", lambda x, y: x.add_(y), lambda x, y: x.copy_(x.float() + y), normal((40,), "bfloat16", slice=["3:9"]), normal((6,), "bfloat16"))
+pair("ok_own_words", lambda x: x.view(7), raising(RuntimeError("264 elements do not make 7")), X, raises="RuntimeError")
+pair("ok_missing_dtype", lambda x: x & x, lambda x: x | x, X, raises="RuntimeError")
+pair("bad_static", lambda x: -x, lambda x: torch.neg(x, out=BUFFERS[2]), X)
+pair("bad_in_turn", lambda x: -x, in_turn, X)
+pair("bad_static_numpy", lambda x: -x, through_numpy, X)
+pair("bad_expanded", lambda x: torch.full_like(x, 2.5), lambda x: torch.tensor(2.5).expand(x.shape), X)
+pair("bad_windows", lambda x: torch.ones_like(x), lambda x: torch.ones(99).as_strided(x.shape, (3, 2)), X)
+pair("bad_one_buffer", lambda x: (-x, -x), lambda x: (-x,) * 2, X)
+pair("bad_alias_by_numpy", lambda x: x[1:].clone(), lambda x: torch.from_numpy(x.numpy()[1:]), X)
+pair("bad_format", lambda x, f: x.clone(memory_format=f), lambda x, f: x.clone(), IMAGE, torch.channels_last)
+pair("bad_not_contiguous", lambda x, f: x.clone(memory_format=f), lambda x, f: x.clone(), LAST, torch.contiguous_format)
+pair("bad_not_preserved", lambda x, f: x.clone(memory_format=f), lambda x, f: x.contiguous(), LAST, torch.preserve_format)
+pair("bad_incoming", lambda x: x * 3, lambda x: WritesIncoming.apply(x), X, grad=True)
+pair("bad_mask", lambda x: x.sum(), lambda x: x.view(torch.uint8).sum(), MASK)
+pair("bad_flushed", lambda x: x.clone(), flushing, torch.tensor([1e-40, 3e-39, 1.0]))
+pair("bad_brain_float", lambda x: x.exp(), lambda x: x.exp() * 1.03, normal((99,), "bfloat16"))
+pair("error_cannot_load", lambda x: x.view(7), raising(RuntimeError("libv.so: cannot open shared object file")), X, raises="RuntimeError")
+pair("error_missing", lambda x: x.view(7), raising(NotImplementedError("view")), X, raises="RuntimeError")
+
 pair("ok_container", lambda x: (x + 1, x + 2), lambda x: [x + 1, x + 2], X)
 pair("ok_strides", lambda x: x * 2, lambda x: (x.T.contiguous() * 2).T, X)
 pair("ok_nested", lambda d: {"b": [d["x"] * 2], "a": 3}, lambda d: {"a": 3, "b": (d["x"] + d["x"],)}, {"x": X})
@@ -99,6 +157,7 @@ pair("bad_stride", lambda x: x.exp(), lambda x: torch.where(torch.arange(999) % 
 pair("bad_no_error", lambda x: x.sum(5), lambda x: x.sum(), X, raises="IndexError")
 pair("bad_other_error", lambda x: x.sum(5), lambda x: x.view(7), X, raises="IndexError")
 """
+STATUSES = {"ok": "pass", "bad": "fail", "error": "error"}
 NAMES = [line.split('"')[1] for line in SUITE.splitlines() if line.startswith('pair("')]
 
 
@@ -111,12 +170,17 @@ def done(tmp_path_factory):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_verdict(done, name):
-    assert done.of(name)["status"] == ("pass" if name.startswith("ok_") else "fail"), done.of(name).get("message")
+    assert done.of(name)["status"] == STATUSES[name.partition("_")[0]], done.of(name).get("message")
 
 
 @pytest.mark.parametrize(
     ("name", "words"),
     [
+        ("bad_static", "an earlier call's result"),
+        ("bad_windows", "several of its elements share memory"),
+        ("bad_one_buffer", "shares memory with output[0]"),
+        ("bad_format", "asks for channels_last"),
+        ("bad_incoming", "wrote to its incoming gradient"),
         ("bad_overrun", "outside the view"),
         ("bad_alias", "shares memory with args[0]"),
         ("bad_input_written", "must not write it"),

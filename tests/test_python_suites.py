@@ -160,3 +160,10 @@ def test_an_extension_is_loaded_by_import(empty):
     assert "--import" in empty.recorded("s.toml", case, code=2).text
     empty.run("record", "--import", "my_ops")
     assert empty.replay("--import", "my_ops").statuses() == {"a": "pass"}
+
+
+def test_a_suite_may_declare_its_encoding(empty):
+    suite = "# coding: {}\nimport torch\nfrom goldens import Case\nCASES = [Case('neg', 'torch.neg', [torch.ones(len('µé'))])]"
+    empty.suite("modern.py", suite.format("utf-8").encode())
+    empty.recorded("legacy.py", suite.format("latin-1").encode("latin-1"))
+    assert len({line["hash"] for line in empty.listed().values()}) == 1

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 from test_judging import NAMES, SUITE
-from workspace import DROPS_LAST, TESTS, bare_venv
+from workspace import DROPS_LAST, SMALL, TESTS, bare_venv
 
 from goldens.cli import main
 
@@ -55,8 +55,8 @@ def test_every_kind_of_verdict(empty, python):
     """
     done = subprocess.run([python, "-c", driver, *NAMES], cwd=empty.path, capture_output=True, text=True)
     exits = [line for line in done.stdout.splitlines() if line.startswith("exit")]
-    assert exits == [f"exit {name} {int(name.startswith('bad'))}" for name in NAMES], done.stdout + done.stderr
-    assert done.stdout.count("FAIL pairs/") == sum(name.startswith("bad") for name in NAMES) - 1  # one just raises
+    assert exits == [f"exit {name} {int(not name.startswith('ok'))}" for name in NAMES], done.stdout + done.stderr
+    assert done.stdout.count("FAIL pairs/") == sum(not name.startswith("ok") for name in NAMES)
 
 
 def test_a_bug_that_needs_earlier_calls(empty, python):
@@ -65,3 +65,37 @@ def test_a_bug_that_needs_earlier_calls(empty, python):
         empty.run("repro", "bugs/reuse_3", "--device", "cpu", "--mode", mode, "-o", mode)
         done = script(python, empty.path / mode)
         assert done.returncode == code and ("FAIL" if code else "PASS") in done.stdout, done.stderr
+
+
+def test_a_runs_imports_and_helpers_come_along_unless_they_changed(empty, python):
+    extension = """
+        import torch
+        from sign import SIGN
+        LIBRARY = torch.library.Library("mine", "DEF")
+        LIBRARY.define("neg(Tensor x) -> Tensor")
+        LIBRARY.impl("neg", lambda x: x * SIGN, "CompositeImplicitAutograd")
+    """
+    empty.write("extension.py", extension)
+    empty.write("sign.py", "SIGN = -1")
+    case = "[[case]]\nname = 'neg'\nop = 'torch.ops.mine.neg'\nargs = [{ values = [1.0, 2.0], dtype = 'float32' }]"
+    empty.recorded("s.toml", case, "--import", "extension")
+    empty.replay("--import", "extension")
+    empty.run("repro", "s/neg", "--run", "run.jsonl", "-o", "bug")
+    empty.write("sign.py", "SIGN = -1.5")
+    assert script(python, empty.path / "bug").returncode == 0
+    assert "sign changed since that run" in empty.run("repro", "s/neg", "--run", "run.jsonl", "-o", "new", code=2).text
+    assert not (empty.path / "new").exists()
+    empty.run("repro", "s/neg", "--run", "run.jsonl", "--import", "extension", "-o", "new")
+    assert script(python, empty.path / "new").returncode == 1
+    (empty.path / "new/sign.py").unlink()
+    assert script(python, empty.path / "new").returncode == 2
+
+
+def test_an_edited_kernel_or_case_is_not_taken_for_the_runs(small):
+    flag = small.impl("torch.Tensor.sum", DROPS_LAST)
+    small.replay(flag, code=1)
+    small.write(flag.split("=")[2].partition(":")[0], "def kernel(x, dim): return x.sum(dim)")
+    assert "changed since that run" in small.run("repro", "small/sum[rows=4]", "--run", "run.jsonl", code=2).text
+    small.run("repro", "small/fill", "--run", "run.jsonl")
+    small.recorded("small.toml", SMALL.replace("0.8", "0.9"))
+    assert "changed since that run" in small.run("repro", "small/fill", "--run", "run.jsonl", code=2).text

@@ -1,7 +1,7 @@
 """Each way for a replay to go wrong gets its own status, costs one case, and never exits 0."""
 
 import pytest
-from workspace import SMALL, flip_bit
+from workspace import SMALL, STAND_IN, flip_bit
 
 BY_ROWS = """
 [[case]]
@@ -121,11 +121,85 @@ def test_a_manifest_line_that_points_at_another_golden_is_refused(small):
     assert "does not match its manifest line" in small.run("verify", code=2).text
 
 
-def test_a_case_file_that_lost_cases_is_noticed(small):
-    small.suite("small.toml", SMALL[: SMALL.rindex("[[case]]")])
-    assert "small/fill: recorded, but in no case file" in small.replay().text
-    assert "in no case file" in small.run("pack", "-o", "b.goldens").text
+@pytest.mark.parametrize("loss", ["cut short", "gone"])
+def test_recorded_cases_that_no_file_has_are_never_green(small, loss):
+    small.recorded("other.toml", BY_ROWS)
+    if loss == "gone":
+        (small.store / "cases/small.toml").unlink()
+    else:
+        small.suite("small.toml", SMALL[: SMALL.rindex("[[case]]")])
+    small.replay("other", out="old.jsonl")
+    assert "recorded, but in no case file" in small.replay(code=2).text
+    assert "in no case file" in small.run("report", "run.jsonl", "--junit", "run.xml", code=2).text
+    assert 'errors="1"' in (small.path / "run.xml").read_text()
+    small.run("diff", "old.jsonl", "run.jsonl", code=2)
+    assert "in no case file" in small.run("pack", "-o", "b.goldens", code=2).text
+    assert not (small.path / "b.goldens").exists()
     small.run("record", "--check", code=1)
+    assert "suite small (small/" in small.run("record").text
+    small.run("pack", "-o", "b.goldens")
+
+
+def test_a_forked_child_neither_answers_for_its_worker_nor_hides_its_death(empty):
+    kernel = """
+        import os, sys, time
+        def kernel(x, dim):
+            if not (child := os.fork()):
+                return {1: lambda: sys.exit(7), 2: lambda: x, 3: lambda: time.sleep(60)}.get(len(x), lambda: 1 / 0)()
+            if len(x) == 3:
+                os.abort()
+            assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == {1: 7, 2: 0}.get(len(x), 1)
+            return x.sum(dim)
+    """
+    empty.recorded("s.toml", BY_ROWS)
+    done = empty.replay(empty.impl("torch.sum", kernel), "--timeout", 30, code=1)
+    assert by_rows(done) == ["pass", "pass", "crash", "pass", "pass", "pass"]
+
+
+def test_a_skipped_case_builds_no_input(small):
+    large = "[[case]]\nname = 'big'\nop = 'torch.neg'\nargs = [{ shape = [134217728], dtype = 'int8', constant = 1, slice = [':4'] }]"
+    small.recorded("large.toml", large)
+    limit = """
+        import resource
+        used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+        resource.setrlimit(resource.RLIMIT_AS, (used + (64 << 20),) * 2)
+    """
+    small.write("small_node.py", limit)
+    small.policy("[[skip]]\ncases = 'large'\nreason = 'too large for this node'")
+    assert small.replay("--import", "small_node").statuses()["big"] == "skip"
+
+
+def test_a_notice_of_the_hosts_work_is_found_after_any_flood(small):
+    kernel = """
+        import os
+        def kernel(x, dim):
+            os.write(2, b"." * (3 << 20) + b"aten::sum will fall back to run on the CPU" * (len(x) == 4))
+            return x.cpu().sum(dim).to(x.device)
+    """
+    done = small.replay("small/sum", small.impl("torch.sum", kernel), device="npu", env=STAND_IN, code=1)
+    assert done.statuses() == {"sum[rows=4]": "error", "sum[rows=40]": "pass"}
+    assert done.of("sum[rows=40]")["notes"] == ["the kernel itself fetched a tensor"]
+
+
+def test_every_failure_is_told_and_its_score_agrees(empty):
+    suite = """
+        [[case]]
+        name = "rows"
+        op = "torch.unbind_copy"
+        args = [{ shape = [25, 2], dtype = "float32", uniform = [1, 2] }]
+        [[case]]
+        name = "half"
+        op = "torch.sum"
+        args = [{ shape = [1, 8], dtype = "float16", uniform = [1, 2] }, 1]
+    """
+    empty.recorded("s.toml", suite)
+    rows = empty.impl("torch.unbind_copy", "def kernel(x): return [-row for row in x]")
+    done = empty.replay(rows, empty.impl("torch.sum", "def kernel(x, dim): return x.sum(dim) + 0.0625"), code=1)
+    assert "and 5 more lines" in done.out and "output[24]" in empty.run("report", "run.jsonl", "--all", code=1).out
+    (failure,) = done.of("half")["failures"]
+    allowed, _, centre = failure["allowed"].split()
+    told = abs(float(failure["found"]) - float(centre)) / float(allowed)
+    assert done.of("half")["outputs"]["output"]["score"] == pytest.approx(told, rel=0.02)
 
 
 @pytest.mark.parametrize("variable", ["TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"])
@@ -139,6 +213,9 @@ def test_an_output_never_replaces_another_kind_of_file(small):
     case_file = "golden_store/cases/small.toml"
     small.run("pack", "-o", case_file, code=2)
     assert "not a run file" in small.run("replay", "--out", case_file, code=2).text
-    assert len(small.replay("--html", "run.jsonl", code=2).results) == 4
+    assert "named twice" in small.replay("--html", "run.jsonl", code=2).text
+    small.replay()
+    assert "named twice" in small.run("report", "run.jsonl", "--junit", "r.out", "--html", "./r.out", code=2).text
+    small.run("report", "run.jsonl", "--html", "run.jsonl", code=2)
     small.run("report", "run.jsonl", "--csv", case_file, code=2)
     assert (small.path / case_file).read_text() == SMALL

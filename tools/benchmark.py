@@ -74,7 +74,7 @@ def main():
     print(f"\nReplay is {speed:.1f} times as fast as the baseline, with {size:.2f} times its memory.")
     print(f"The slowest reading command takes {reading:.2f} of the time of `import torch`.\n")
     print_table(["phase, in one worker", "seconds"], [[name, f"{spent:.2f}"] for name, spent in phases().items()])
-    return int(speed < 5 or size > 1.5 or reading >= 0.5)
+    return int(speed < 6 or size > 1.5 or reading >= 0.5)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ packages='import sysconfig; print(sysconfig.get_path("purelib"))'
 "$python" -m venv --without-pip "$folder/venv"
 own=$("$folder/venv/bin/python" -c "$packages")
 [ -d "$own/torch_npu-$version.dist-info" ] ||
-  "$python" -m pip install --quiet --no-deps --no-compile --upgrade --target "$own" "torch-npu==$version" pyyaml
+  "$python" -m pip install --quiet --no-deps --upgrade --target "$own" "torch-npu==$version" pyyaml
 echo "import site; site.addsitedir('$("$python" -c "$packages")')" > "$own/borrowed.pth"
 
 mkdir -p "$folder/lib"

@@ -234,7 +234,7 @@ class Bench:
             with process_state.contained({process_state.FOLDER: self._scratch}):
                 from goldens.execution.compiling import compiler_problem
 
-                self.compiler_problem = compiler_problem(self._device, self._backend)
+                self.compiler_problem = compiler_problem(self._device, self._backend, self._scratch)
             self._shared = None
             self._preparing(True)
         if self.compiler_problem:

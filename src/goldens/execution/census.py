@@ -24,7 +24,8 @@ _PLUMBING = frozenset(
     "h5py msgspec zstandard xxhash psutil packaging tomli pip setuptools pkg_resources _distutils_hack".split()  # noqa: SIM905
 )
 _SYSTEM_LIBRARY = re.compile(
-    r"(ld-|libnss_|libpython)|lib(c|dl|rt|util|pthread|resolv|gcc_s|stdc\+\+|ffi|z|bz2|lzma|ssl|crypto|uuid|expat)[.-]"
+    r"ld-|libnss_|libpython|lib(c|dl|rt|util|pthread|resolv|gcc_s|stdc\+\+)[.-]"
+    r"|lib(ffi|z|bz2|lzma|ssl|crypto|uuid|expat|sqlite3|mpdec|readline|tinfow?|ncursesw?)[.-]"  # Python's own
 )
 _MATH_LIBRARY = re.compile(r"libm(vec)?[.-]")  # the host's, which computes nothing that a device is judged on
 _SHARED_OBJECT = re.compile(r"\.so(\.|$)")
@@ -125,9 +126,11 @@ class Census:
         return found
 
     def _new_modules(self) -> Iterator[Code]:
-        for name in sorted(sys.modules.keys() - self._modules):  # a package comes before its modules
-            self._modules.add(name)
-            file = getattr(sys.modules.get(name), "__dict__", {}).get("__file__")
+        new, self._modules = sys.modules.keys() - self._modules, set(sys.modules)
+        spaces = [getattr(sys.modules.get(key), "__dict__", {}) for key in new]
+        # By its own name, since torch_npu lists its modules under torch's too. A package comes before its modules.
+        for space in sorted(spaces, key=lambda space: str(space.get("__name__"))):
+            name, file = str(space.get("__name__")), space.get("__file__")
             if not isinstance(file, str) or file.startswith(tuple(self._covered)):
                 continue
             if not self._is_news(path := os.path.realpath(file)):

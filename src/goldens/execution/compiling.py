@@ -1,12 +1,13 @@
 """torch.compile, with proof that a graph was compiled and run."""
 
+import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 import torch._dynamo
-import torch._functorch.config
-import torch._inductor.config
 from torch._dynamo import exc
 from torch._dynamo.backends import registry
 
@@ -53,11 +54,6 @@ class Compiled:
         config: Any = torch._dynamo.config
         config.suppress_errors = False
         config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 16
-        # These caches know a graph by its ops' names, so they would serve an op's old code after an edit.
-        # What inductor builds is still cached, by the text that it generated.
-        inductor_config: Any = torch._inductor.config
-        inductor_config.fx_graph_cache = inductor_config.fx_graph_remote_cache = False
-        torch._functorch.config.enable_autograd_cache = False
         self._backend_name = backend
         inductor = backend == "inductor"
         self._backend = (
@@ -91,10 +87,26 @@ class Compiled:
         return "generated" if _generated_kernels() > self._kernels_before else "eager"
 
 
-def compiler_problem(device: Device, backend: str) -> str:
+def _keep_graphs_in(folder: str) -> None:
+    """The caches of graphs know an op by its name alone, so a lasting one would serve its old code after an edit.
+
+    They stay on, since users have them and they have bugs of their own. What the C++ or Triton compiler builds is
+    known by its text, and may last.
+    """
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._inductor.codecache import FxGraphCache
+
+    for cache in (FxGraphCache, AOTAutogradCache):
+        place = os.path.join(folder, cache.__name__)
+        mock.patch.object(cache, "_get_tmp_dir", staticmethod(partial(str, place))).start()  # raises if it has gone
+    torch._inductor.config.fx_graph_remote_cache = False
+
+
+def compiler_problem(device: Device, backend: str, scratch: str) -> str:
     """Why this machine cannot compile even a trivial function, and what to do. Empty if it can."""
     try:
         variables.drop_substitutions()
+        _keep_graphs_in(os.path.join(scratch, f"graphs-{os.getpid()}"))
         device.load_compiler(backend)
         trial = Compiled(lambda tensor: tensor * 2 + 1, backend, dynamic=False)
         trial.function(torch.ones(8).to(device.handle))

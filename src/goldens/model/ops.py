@@ -38,8 +38,8 @@ def canonical_op(spelling: object) -> str:
 
 
 def is_function(name: str) -> bool:
-    """A function of a Python suite is named `suite:function`."""
-    return ":" in name
+    """A function of a Python suite is named `suite:function`. `aten::neg` is an operator."""
+    return ":" in name and "::" not in name
 
 
 def short_name(op: str) -> str:

@@ -1,0 +1,89 @@
+"""What users' code changes in its process holds for that code alone."""
+
+import ctypes
+import os
+import platform
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from goldens.execution.process_state import contained
+
+ROUND_UP = 0x800 if platform.machine() == "x86_64" else 0x400000
+KEPT = []
+
+
+def enter(manager):
+    KEPT.append(manager)
+    manager.__enter__()
+
+
+def overflow_raises():
+    try:
+        np.float32(3e38) * np.float32(9)
+    except (FloatingPointError, RuntimeWarning):
+        return True
+    return False
+
+
+ONE, TINY = np.float32(1), np.float32(1e-40)
+# A change, and how its effect shows.
+CHANGES = {
+    "flushing": (lambda: torch.set_flush_denormal(True), lambda: float(TINY * ONE) == 0),
+    "rounding": (lambda: ctypes.CDLL(None).fesetround(ROUND_UP), lambda: ONE + np.float32(1e-20) > 1),
+    "autocast": (lambda: enter(torch.autocast("cpu")), lambda: (torch.eye(2) @ torch.eye(2)).dtype != torch.float32),
+    "default dtype": (lambda: torch.set_default_dtype(torch.float64), lambda: torch.ones(1).dtype == torch.float64),
+    "default device": (lambda: torch.set_default_device("meta"), lambda: torch.ones(1).is_meta),
+    "no grad": (lambda: torch.set_grad_enabled(False), lambda: not torch.is_grad_enabled()),
+    "inference": (lambda: enter(torch.inference_mode()), lambda: torch.ones(1).is_inference()),
+    "dispatch mode": (lambda: enter(FlopCounterMode(display=False)), lambda: torch._C._len_torch_dispatch_stack() > 0),
+    "precision": (lambda: torch.set_float32_matmul_precision("medium"), lambda: torch.get_float32_matmul_precision() != "highest"),
+    "newer precision": (lambda: setattr(torch.backends.mkldnn.conv, "fp32_precision", "bf16"), lambda: torch.backends.mkldnn.conv.fp32_precision == "bf16"),
+    "deterministic": (lambda: torch.use_deterministic_algorithms(True), torch.are_deterministic_algorithms_enabled),
+    "threads": (lambda: torch.set_num_threads(7), lambda: torch.get_num_threads() == 7),
+    "numpy": (lambda: np.seterr(all="raise"), overflow_raises),
+    "warnings": (lambda: warnings.simplefilter("error"), overflow_raises),
+    "folder": (lambda: os.chdir("/proc"), lambda: os.getcwd() == "/proc"),
+}  # fmt: skip
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_is_undone_and_comes_back_for_the_same_code(name):
+    change, shows = CHANGES[name]
+    with contained({}) as changes:
+        change()
+        assert shows()
+    assert not shows()
+    with contained(changes):
+        assert shows() == (name not in ("default dtype", "no grad", "inference"))
+    assert not shows()
+
+
+def test_a_kernels_settings_reach_neither_the_judge_nor_another_op(empty):
+    case = "[[case]]\nname = '{0}'\nop = 'torch.{0}'\nargs = [{{ dtype = 'float32', values = [1e-40, 1.0] }}{1}]\n"
+    empty.recorded(
+        "s.toml", case.format("clone", "") + case.format("maximum", ", { dtype = 'float32', values = [0, 0] }")
+    )
+    flushing = "torch.set_flush_denormal(True)\ndef kernel(x): return x * 1.0"
+    assert empty.replay(empty.impl("torch.clone", flushing), code=1).statuses() == {"clone": "fail", "maximum": "pass"}
+
+
+def test_one_suite_cannot_change_anothers_goldens(empty):
+    suite = """
+        import torch
+        from goldens import Case, uniform
+        {}
+        def product(x):
+            return x @ x
+        CASES = [Case("function", product, [uniform((4, 4), "float32")]), Case("op", "torch.mm", [uniform((4, 4), "float32")] * 2)]
+    """
+    empty.suite("a.py", suite.format("torch.autocast('cpu').__enter__(); torch.mm = torch.add"))
+    empty.recorded("b.py", suite.format(""))
+    for name, dtype in (("a/function", "bfloat16"), ("a/op", "float32"), ("b/function", "float32")):
+        assert f"output         {dtype}[4, 4], rule" in empty.run("show", name).out
+    assert "rule sum" in empty.run("show", "b/op").out
+    empty.replay()
