@@ -158,7 +158,7 @@ def test_kernels_that_are_wrong_or_write_nothing_fail(node, fault):
     node.env["OPAPI_FAULT"] = ",".join(f"{kernel}:{fault}" for kernel in KERNELS.values())
     done = node.replay("--store", SHIPPED, *ONE_OF_EACH, device="npu", code=1)
     assert {(it["op"], it["status"]) for it in done.results} == {(op, "fail") for op in KERNELS}
-    assert fault == "wrong" or done.out.count("never written") == len(done.results)
+    assert fault == "wrong" or all("never written" in str(it["failures"]) for it in done.results)
 
 
 def test_a_device_fault_is_no_refusal(node):
