@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from goldens.execution.process_state import contained
+from goldens.execution.tracing.process_state import contained
 
 ROUND_UP = 0x800 if platform.machine() == "x86_64" else 0x400000
 KEPT = []

@@ -139,11 +139,11 @@ def test_the_shipped_cases_pass_or_are_excused_and_reach_their_kernels(node):
 
 
 def test_the_policy_excuses_at_most_a_tenth_on_any_chip():
+    from goldens.engine.planning import pick
     from goldens.model.policy import Policy
     from goldens.store.store import Store
     from goldens.suites.policy_file import load_policy
     from goldens.suites.selection import Selection
-    from goldens.workflows.planning import pick
 
     store = Store(SHIPPED)
     cases = [case for picked in pick(store, Selection()) for case in picked.cases]

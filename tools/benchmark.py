@@ -25,12 +25,12 @@ PHASES = {
 
 def phases():
     """One worker's share of the time in each phase, from a profile of the same tasks in this process."""
+    from goldens.engine.options import make_target
+    from goldens.engine.session import Session
     from goldens.execution.executor import Executor
     from goldens.model.tasks import Setup
     from goldens.store.store import Store
     from goldens.suites.selection import Selection
-    from goldens.workflows.options import make_target
-    from goldens.workflows.session import Session
 
     session = Session(Store(STORE), make_target("cpu", "eager"))
     batches = session.batches(session.plan(Selection(SUITES, "core")), "eager", 1)

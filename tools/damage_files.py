@@ -92,7 +92,7 @@ def run(folder, trials, seed=0):
     def kept_pool(setup, *settings):
         return pools.setdefault(repr(setup), KeptPool(setup, *settings[:2]))
 
-    with mock.patch("goldens.workflows.session.open_pool", kept_pool), contextlib.ExitStack() as stack:
+    with mock.patch("goldens.engine.session.open_pool", kept_pool), contextlib.ExitStack() as stack:
         stack.callback(lambda: [Pool.__exit__(pool, None, None, None) for pool in pools.values()])
         for number in range(trials):
             kind = list(targets)[number % len(targets)]

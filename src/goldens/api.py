@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from goldens.engine import options
+from goldens.engine.progress import SILENT, Progress
 from goldens.errors import GoldensError
 from goldens.model.tasks import Setup
 from goldens.store.store import PathLike, Store
 from goldens.suites.selection import Selection
-from goldens.workflows import options
-from goldens.workflows.progress import SILENT, Progress
 
 if TYPE_CHECKING:
     from goldens.arrays.content import Array
@@ -36,15 +36,15 @@ def record(
     progress: Progress = SILENT,
 ) -> Recording:
     """Compute the selected cases' missing goldens on this machine's CPU, as `goldens record` does."""
-    from goldens.workers.pool import open_pool
-    from goldens.workflows.record import Recorder
+    from goldens.workers.opening import open_pool
+    from goldens.workflows.record import StoreUpdate
 
     options.check_jobs(jobs)
     if accept and check:
         raise GoldensError("--check writes nothing, so it cannot --accept; drop one of them")
     opened = Store(store, baseline)
     pool = open_pool(Setup(imports=options.as_tuple(imports)), options.check_timeout(timeout), ray=ray)
-    return Recorder(opened, pool, refresh, accept, check, progress).record(Selection(select, tags), jobs)
+    return StoreUpdate(opened, pool, refresh, accept, check, progress).record(Selection(select, tags), jobs)
 
 
 def replay(
@@ -71,9 +71,9 @@ def replay(
     progress: Progress = SILENT,
 ) -> Run:
     """Run the selected cases on a device and judge them, as `goldens replay` does. `impl` maps ops to FILE.py:NAME."""
+    from goldens.engine.session import Session
+    from goldens.engine.sharding import parse_shard
     from goldens.workflows import replay as workflow
-    from goldens.workflows.session import Session
-    from goldens.workflows.sharding import parse_shard
 
     options.check_jobs(jobs)
     target = options.make_target(device, modes, backend, impl, imports, allow_code, any_soc, timeout, compile_cache)
@@ -96,6 +96,6 @@ def load(case: str, *, store: PathLike | None = None, baseline: str | None = Non
 
     An input that the call writes is there a second time, as `after(args[0])`.
     """
-    from goldens.workflows.loading import load_tensors
+    from goldens.engine.loading import load_tensors
 
     return load_tensors(Store(store, baseline), case)

@@ -8,14 +8,14 @@ from typing import Any
 
 import pytest
 
+from goldens.engine.options import REPLAY_TIMEOUT, make_target, parse_impl
+from goldens.engine.session import Session
 from goldens.errors import GoldensError
 from goldens.model.case import CaseData
 from goldens.model.results import Incident, KernelUse, Result, describe_idle, describe_lost, idle_modes
 from goldens.report.table import printable, result_row
 from goldens.store.store import Store
 from goldens.suites.selection import Selection
-from goldens.workflows.options import REPLAY_TIMEOUT, make_target, parse_impl
-from goldens.workflows.session import Session
 
 
 class Replaying:

@@ -13,17 +13,17 @@ import msgspec
 
 from goldens import api
 from goldens.cli.progress import shown
-from goldens.errors import GoldensError, UnusableGolden
+from goldens.engine.options import make_target, parse_impl
+from goldens.engine.planning import pick_one
+from goldens.errors import GoldensError
 from goldens.model.changes import GOLDEN_CHANGES
 from goldens.report import files, table, terminal
 from goldens.runs.reading import Run
 from goldens.store.store import Store, store_path
 from goldens.suites.selection import Selection
-from goldens.workflows.options import make_target, parse_impl
-from goldens.workflows.planning import pick, pick_one
 
 if TYPE_CHECKING:
-    from goldens.workflows.harvest import Harvest
+    from goldens.engine.filing import Harvest
 
 _MOST_LINES = 30
 
@@ -101,17 +101,14 @@ def replay(given: Namespace) -> int:
 
 def list_cases(given: Namespace) -> int:
     """list cases, and whether each has its golden"""
-    for picked in pick(_store(given), Selection(given.select, given.tag)):
-        for case in picked.cases:
-            try:
-                file, state = picked.entry(case).file, "recorded"
-            except UnusableGolden as error:
-                file, state = None, error.status
-            if given.json:
-                line = {"case": case.name, "hash": case.hash, "op": case.op, "tags": case.tags, "file": file}
-                sys.stdout.buffer.write(msgspec.json.encode(line | {"state": state}) + b"\n")
-            else:
-                print(table.printable(f"{case.hash[:12]}  {state:8}  {case.name}  {case.op}  {','.join(case.tags)}"))
+    from goldens.workflows.list import listed
+
+    for case, file, state in listed(_store(given), Selection(given.select, given.tag)):
+        if given.json:
+            line = {"case": case.name, "hash": case.hash, "op": case.op, "tags": case.tags, "file": file}
+            sys.stdout.buffer.write(msgspec.json.encode(line | {"state": state}) + b"\n")
+        else:
+            print(table.printable(f"{case.hash[:12]}  {state:8}  {case.name}  {case.op}  {','.join(case.tags)}"))
     return 0
 
 
@@ -155,8 +152,10 @@ def diff(given: Namespace) -> int:
 
 def report(given: Namespace) -> int:
     """summarise a run, and write its reports; exits as the replay did"""
+    from goldens.workflows.report import whole_run
+
     with _reporting(given) as write_reports:
-        return _show_run(given, Run(given.runs).require_all_shards(), write_reports)
+        return _show_run(given, whole_run(given.runs), write_reports)
 
 
 def repro(given: Namespace) -> int:
@@ -187,17 +186,17 @@ def doctor(given: Namespace) -> int:
 
     environment: dict[str, str] = {}
     able = True
-    for finding in examine(make_target(given.device, "compiled", given.backend, imports=given.imports)):
-        _print([f"{finding.ability}: " + (f"no\n    {finding.problem}" if finding.problem else "yes")])
-        environment |= finding.environment
-        able &= not finding.problem
+    for diagnosis in examine(make_target(given.device, "compiled", given.backend, imports=given.imports)):
+        _print([f"{diagnosis.ability}: " + (f"no\n    {diagnosis.problem}" if diagnosis.problem else "yes")])
+        environment |= diagnosis.environment
+        able &= not diagnosis.problem
     _print(["", *(f"{key}: {value}" for key, value in environment.items() if key != "device")])
     return 0 if able else 2
 
 
 def baselines(given: Namespace) -> int:
     """list the baselines, or remove one"""
-    from goldens.workflows.cleanup import remove_baseline
+    from goldens.workflows.baselines import remove_baseline, summaries
 
     store = _store(given)
     if given.remove is not None:
@@ -205,16 +204,13 @@ def baselines(given: Namespace) -> int:
             remove_baseline(store, given.remove, progress)
         _print([f"removed the baseline {given.remove}; `goldens gc` deletes the goldens that only it named"])
         return 0
-    for name in store.baselines():
-        suites = (store.manifest(suite, name).values() for suite in store.recorded_suites(name))
-        versions = [entry.environment.get("torch", "unknown") for entries in suites for entry in entries]
-        _print([f"{name}: {len(versions):,} cases, recorded with torch {', '.join(sorted(set(versions)))}"])
+    _print(summaries(store))
     return 0
 
 
 def gc(given: Namespace) -> int:
     """delete the files that no baseline or case file names"""
-    from goldens.workflows.cleanup import collect
+    from goldens.workflows.gc import collect
 
     with shown() as progress:
         garbage = collect(_store(given), given.dry_run, progress)
@@ -238,18 +234,18 @@ def _show_harvest(done: Harvest, everything: bool) -> int:
 
 def capture(given: Namespace) -> int:
     """run a program on the CPU, and write a suite of the operator calls that it made"""
-    from goldens.workflows import harvest
+    from goldens.workflows.capture import capture
 
     script = given.script[1:] if given.script[:1] == ["--"] else given.script
-    done = harvest.capture(_store(given), given.suite, given.force, script, given.op, given.limit, given.max_stored)
+    done = capture(_store(given), given.suite, given.force, script, given.op, given.limit, given.max_stored)
     return _show_harvest(done, everything=True)
 
 
 def opinfo(given: Namespace) -> int:
     """write a suite from PyTorch's OpInfo samples"""
-    from goldens.workflows import harvest
+    from goldens.workflows.opinfo import opinfo
 
     flags = _named(given, "suite force grad limit jobs")
     with shown() as progress:
-        done = harvest.opinfo(_store(given), ops=given.op, dtype_names=given.dtype, progress=progress, **flags)
+        done = opinfo(_store(given), ops=given.op, dtype_names=given.dtype, progress=progress, **flags)
     return _show_harvest(done, given.all)

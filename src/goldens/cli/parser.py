@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from goldens.cli import commands
+from goldens.engine import options
 from goldens.errors import GoldensError, suggest
+from goldens.report.files import FORMATS
 from goldens.version import __version__
-from goldens.workflows import options
 
 Parser = argparse.ArgumentParser
 Argument = Callable[[Parser], object]
@@ -67,16 +68,13 @@ _CASE = _flag("case", metavar="CASE", help="a case's name or hash prefix")
 _IMPORT = _repeated("--import", "MODULE", "load an extension in each worker", dest="imports")
 _JOBS = _flag("-j", "--jobs", type=int, metavar="N", help="workers (default: what cores, cards and memory allow)")
 _RAY = _flag("--ray", nargs="?", const="", metavar="ADDRESS", help="run on a Ray cluster, or start one on loopback")
-_DEVICE = _flag("--device", default="npu", help="npu (default), npu:0,1, cuda or cpu")
+_DEVICE = _flag("--device", default="npu", help="npu (default), npu:0,1, cuda, cpu, or one that a package adds")
 _BACKEND = _flag("--backend", default="inductor", metavar="NAME", help="a torch.compile backend (default inductor)")
 _IMPL = _repeated("--impl", "OP=FILE.py:FUNCTION", "run this kernel in place of that op")
 _ALLOW_CODE = _switch("--allow-code", "let a bundle's Python run")
 _JSON = _switch("--json", "a JSON line for each case")
 _ALL = _switch("--all", "fold nothing away")
-_REPORTS = tuple(
-    _flag(f"--{name}", metavar="FILE", help=f"write {text} report")
-    for name, text in {"junit": "a JUnit XML", "html": "an HTML", "markdown": "a Markdown", "csv": "a CSV"}.items()
-)
+_REPORTS = tuple(_flag(f"--{name}", metavar="FILE", help=f"write {it.label} report") for name, it in FORMATS.items())
 _NEW_SUITE = (
     _flag("--suite", required=True, metavar="NAME", help="the suite to write"),
     _switch("--force", "replace the suite if it exists"),

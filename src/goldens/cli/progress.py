@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from goldens.engine.progress import Progress
 from goldens.report.table import printable
-from goldens.workflows.progress import Progress
 
 _LOG_SECONDS = 10.0
 _MOST_LINES = 50  # the summary has the rest

@@ -1,6 +1,7 @@
 """The verdict on everything that a call did: structure, values, inputs and the bytes around them."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -9,13 +10,16 @@ import numpy as np
 from goldens.arrays.content import Array, fast_digest, strided
 from goldens.arrays.dtypes import name_of
 from goldens.compare import failures, rules
+from goldens.compare.rule_table import find_rule, record_of
 from goldens.errors import Stale
-from goldens.model.golden import RULE_VERSIONS, Expectation, GoldenMeta, MemoryFault, Returned
+from goldens.model.golden import Expectation, GoldenMeta, MemoryFault, Returned
 from goldens.model.inputs import Input
 from goldens.model.ops import is_function
 from goldens.model.policy import PROFILES
 from goldens.model.results import Checked, Failure
 from goldens.model.values import TensorSpec
+
+_BEYOND_ANY_BUDGET = 1e38  # scores are float32
 
 
 class Layout(NamedTuple):
@@ -53,13 +57,25 @@ class Golden:
 
     def expected(self, tensor: Expectation) -> rules.Expected:
         facts = {name: self.array(tensor, name) for name in tensor.facts}
-        return rules.Expected(tensor.name, tensor.dtype, self.array(tensor), tensor.rule, tensor.params, facts)
+        with _needing_facts():
+            return _record_of(tensor).from_disk(tensor.name, tensor.dtype, self.array(tensor), tensor.params, facts)
+
+
+def _record_of(tensor: Expectation) -> type[rules.Expected]:
+    return record_of(find_rule(tensor.rule, tensor.version))
+
+
+@contextmanager
+def _needing_facts() -> Iterator[None]:
+    try:
+        yield
+    except rules.AbsentFact as fact:
+        raise Stale(f"the golden lacks the fact '{fact}' that its rule needs; run `goldens record`") from None
 
 
 def check_rules_known(meta: GoldenMeta) -> None:
     for tensor in meta.tensors:
-        if tensor.version > RULE_VERSIONS.get(tensor.rule, 0):
-            raise Stale(f"the golden needs rule {tensor.rule} version {tensor.version}; upgrade goldens")
+        find_rule(tensor.rule, tensor.version)
 
 
 def owner_of(position: str, spec: TensorSpec) -> str:
@@ -111,29 +127,30 @@ def judge_tensors(
     identical = {tensor.name for tensor in golden.meta.tensors if digests[tensor.name] == tensor.digest}
     failed = []
     for tensor in golden.meta.tensors:
-        # These rules read sibling tensors too, so their own bits being right does not settle it.
-        depends_on_others = tensor.rule in ("ties", "factors") and len(identical) < len(digests)
+        depends_on_others = len(identical) < len(digests) and _record_of(tensor).READS_SIBLINGS
         if tensor.name in identical and not depends_on_others:
             verdict.outputs[tensor.name] = Checked(tensor.digest, tensor.score)
             continue
         expected = golden.expected(tensor)
-        finding = _judge(expected, arrays, leniency)
-        score = finding.score
-        verdict.outputs[tensor.name] = Checked(digests[tensor.name], float(f"{score:.4g}") if score < 1e38 else None)
+        scoring = _judge(expected, arrays, leniency)
+        score = scoring.score
+        verdict.outputs[tensor.name] = Checked(digests[tensor.name], _as_reported(score))
         if score > 1:
             failed.append(expected)
             verdict.wrong[tensor.name] = arrays[tensor.name]
-            verdict.failures.append(failures.of_values(expected, arrays, finding, before))
+            verdict.failures.append(failures.of_values(expected, arrays, scoring, before))
     if failed and not leniency.tolerance:
         verdict.hint = _profile_hint(failed, arrays, leniency)
     return verdict
 
 
-def _judge(expected: rules.Expected, arrays: Mapping[str, Array], leniency: rules.Leniency) -> rules.Finding:
-    try:
+def _as_reported(score: float) -> float | None:
+    return float(f"{score:.4g}") if score < _BEYOND_ANY_BUDGET else None
+
+
+def _judge(expected: rules.Expected, arrays: Mapping[str, Array], leniency: rules.Leniency) -> rules.Scoring:
+    with _needing_facts():
         return rules.judge(expected, arrays, leniency)
-    except rules.AbsentFact as fact:
-        raise Stale(f"the golden lacks the fact '{fact}' that its rule needs; run `goldens record`") from None
 
 
 def _profile_hint(failed: list[rules.Expected], arrays: Mapping[str, Array], leniency: rules.Leniency) -> str:

@@ -7,8 +7,12 @@ import numpy as np
 
 from goldens.arrays.content import Array, raw_bytes
 from goldens.compare import rules
-from goldens.compare.rules.base import FORMATS, widen
+from goldens.compare.rules.base import required
+from goldens.compare.rules.budget import Budgeted
 from goldens.compare.rules.exact import same
+from goldens.compare.rules.formats import FORMATS, widen
+from goldens.compare.rules.sum import Sum
+from goldens.compare.rules.ties import Ties
 
 # Fills memory that a kernel is about to be given. It is huge in every float format, and no valid index.
 POISON_BYTE = 0x7B
@@ -56,15 +60,15 @@ def _slightly_off(got: Array, wanted: Array) -> bool:
 
 
 def _only_ties_differ(expected: rules.Expected, found: Array) -> bool:
-    if expected.rule != "ties" or not expected.params["promised"] or expected.params["role"] != "indices":
+    if not isinstance(expected, Ties) or not expected.is_promised or expected.role != "indices":
         return False
     if rules.judge(expected, {expected.name: found}, rules.Leniency(profiles=frozenset({"any_tie"}))).score > 1:
         return False
-    if not expected.params["scan"]:
+    if not expected.is_scan:
         return True
     # Among equal keys any earlier index is a tie, so it must be the scan's other convention: the first.
-    axis, indices = expected.params["axis"], found.reshape(expected.params["shape"])
-    picked = np.moveaxis(np.take_along_axis(expected.fact("keys"), indices, axis), axis, 0)
+    axis, indices = expected.axis, found.reshape(expected.shape)
+    picked = np.moveaxis(np.take_along_axis(required(expected.keys, "keys"), indices, axis), axis, 0)
     steady = same(picked[1:], picked[:-1], picked.dtype.name in FORMATS, any_zero=True)
     return not np.diff(np.moveaxis(indices, axis, 0), axis=0)[steady].any()
 
@@ -78,7 +82,7 @@ def _half_precision(expected: rules.Expected, found: Array) -> Iterator[Explanat
         mask = np.uint32((1 << spare_bits) - 1)
         needs_more = np.count_nonzero(wanted.view(np.uint32) & mask)
         if len(np.unique(got)) >= 4 and needs_more > got.size / 2 and not (got.view(np.uint32) & mask).any():
-            step = "accumulated" if expected.rule == "sum" else "computed"
+            step = "accumulated" if isinstance(expected, Sum) else "computed"
             yield "half_precision", f"every value fits {name}: the result was {step} or stored in half precision"
 
 
@@ -110,7 +114,7 @@ def _visible_everywhere(expected: rules.Expected, found: Array, wrong: Array) ->
         return not raw_bytes(found[wrong]).any() or bool(
             np.isfinite(wanted).all() and np.isnan(widen(found)[wrong]).all()
         )
-    if expected.rule in ("sum", "calibrated"):
+    if isinstance(expected, Budgeted):
         # Rounding-sized faults cross their budgets only here and there. A misplaced one leaves the rest clean.
         error = np.nan_to_num(np.abs(widen(found) - wanted))
         return bool(np.median(error[wrong]) > 16 * error[~wrong].max(initial=0.0))

@@ -7,31 +7,31 @@ import numpy as np
 from goldens.arrays.content import Array
 from goldens.arrays.dtypes import name_of
 from goldens.compare.explain import explain
-from goldens.compare.rules import Expected, Finding
-from goldens.compare.rules.base import FORMATS, widen
+from goldens.compare.rules import Expected, Scoring
+from goldens.compare.rules.formats import FORMATS, widen
 from goldens.model.results import HISTOGRAM_EDGES, Failure
 
 _MAP_ROWS, _MAP_COLUMNS = 16, 64
 
 
 def of_values(
-    expected: Expected, arrays: Mapping[str, Array], finding: Finding, inputs: Mapping[str, Array]
+    expected: Expected, arrays: Mapping[str, Array], scoring: Scoring, inputs: Mapping[str, Array]
 ) -> Failure:
     found = arrays[expected.name]
-    wrong = (finding.scores > 1).reshape(found.shape)
-    worst = int(finding.scores.argmax())
-    failure = _at(expected.name, expected.values, found, wrong, worst, finding.allowed(worst))
+    wrong = (scoring.scores > 1).reshape(found.shape)
+    worst = int(scoring.scores.argmax())
+    failure = _at(expected.name, expected.values, found, wrong, worst, scoring.allowed(worst))
     if failure.count:
-        problem = finding.problem or "are wrong"
+        problem = scoring.problem or "are wrong"
         failure.message = f"{failure.count:,} of {failure.total:,} elements {problem}; {_worst(failure)}"
-        failure.explanations = {} if finding.problem else explain(expected, found, wrong, inputs)
+        failure.explanations = {} if scoring.problem else explain(expected, found, wrong, inputs)
     else:
-        direction = "away from" if finding.bias > 0 else "toward"
+        direction = "away from" if scoring.bias > 0 else "toward"
         failure.message = (
             f"each of {failure.total:,} elements is within its budget, but the errors lean {direction} zero, "
-            f"{abs(finding.bias):.3g} times as much as rounding allows; {_worst(failure)}"
+            f"{abs(scoring.bias):.3g} times as much as rounding allows; {_worst(failure)}"
         )
-    bins = np.searchsorted(np.array(HISTOGRAM_EDGES, np.float32), finding.scores)
+    bins = np.searchsorted(np.array(HISTOGRAM_EDGES, np.float32), scoring.scores)
     failure.histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) + 1).tolist()
     return failure
 

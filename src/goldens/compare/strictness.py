@@ -2,9 +2,15 @@
 
 import numpy as np
 
+from goldens.arrays.content import Array
 from goldens.compare.call import Golden
 from goldens.compare.rules import Expected
-from goldens.compare.rules.budget import allowance, centre_of
+from goldens.compare.rules.budget import Budgeted
+
+# Calibration is random, so two recordings never agree exactly. Between these quantiles of the elements, the old
+# allowance may be this much of the new one.
+_QUANTILES = (0.1, 0.9)
+_LEAST, _MOST = 1 / 8, 2
 
 
 def is_as_strict(old: Golden, new: Golden) -> bool:
@@ -15,12 +21,16 @@ def is_as_strict(old: Golden, new: Golden) -> bool:
 
 
 def _alike(old: Expected, new: Expected) -> bool:
-    if ("low" in old.facts) != ("low" in new.facts):
+    if not (isinstance(old, Budgeted) and isinstance(new, Budgeted)):
+        return (type(old), old.params(), old.facts().keys()) == (type(new), new.params(), new.facts().keys())
+    if (old.low is None) != (new.low is None):
         return False
-    if not {old.rule, new.rule} <= {"sum", "calibrated"}:
-        return (old.rule, old.params, old.facts.keys()) == (new.rule, new.params, new.facts.keys())
-    everything = slice(None)
     with np.errstate(all="ignore"):
-        before, now = (np.add(*allowance(it, centre_of(it, everything), everything, frozenset())) for it in (old, new))
-        low, high = np.quantile(before / now, [0.1, 0.9])
-    return bool(low >= 1 / 8 and high <= 2)
+        low, high = np.quantile(_allowed(old) / _allowed(new), _QUANTILES)
+    return bool(low >= _LEAST and high <= _MOST)
+
+
+def _allowed(expected: Budgeted) -> Array:
+    everything = slice(None)
+    _, rounding, budget = expected.allowance(expected.centre_at(everything), everything, frozenset())
+    return rounding + budget

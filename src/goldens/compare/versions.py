@@ -7,8 +7,8 @@ import numpy as np
 from goldens.arrays.content import Array
 from goldens.compare.call import Golden, check_rules_known, judge_tensors
 from goldens.compare.rules import Leniency
-from goldens.compare.rules.base import FORMATS, chunks, widen
 from goldens.compare.rules.exact import same
+from goldens.compare.rules.formats import FORMATS, chunks, widen
 
 
 @dataclass

@@ -12,10 +12,11 @@ from goldens.compare import raising
 from goldens.compare.call import Golden, Observed, Verdict, judge_call
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, UnusableGolden, describe
-from goldens.execution import calls, host_memory, memory_faults, process_state, variables
+from goldens.execution import calls, host_memory, memory_faults, variables
 from goldens.execution.calls import Subject
-from goldens.execution.devices import Device
-from goldens.execution.devices.activity import Activity
+from goldens.execution.device import Device
+from goldens.execution.tracing import process_state
+from goldens.execution.tracing.activity import Activity
 from goldens.model.case import Call
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
@@ -24,7 +25,7 @@ from goldens.model.results import Result, Status
 from goldens.model.values import TensorSpec
 
 if TYPE_CHECKING:
-    from goldens.execution.compiling import Compiled
+    from goldens.execution.tracing.compiling import Compiled
 
 ON_HOST = "the op would fall back to the CPU, so the NPU did not compute it"
 _RETURN_HOST_TENSORS = ("_pack_padded_sequence",)
@@ -54,7 +55,7 @@ class Attempt:
     wrong: dict[str, Array] = field(default_factory=dict)  # the tensors that failed
 
 
-class _Returned(NamedTuple):
+class _Finished(NamedTuple):
     observed: Observed
     own_results: memory_faults.Tensors
     is_kept: Callable[[], bool]
@@ -95,7 +96,7 @@ class Bench:
     def _check_eager(self, subject: Subject, attempt: Attempt) -> None:
         named = self._passes_names(attempt, calls.HAS_NAMED_TENSORS and not subject.spelling)
 
-        def call(number: int) -> _Returned:
+        def call(number: int) -> _Finished:
             done = self._run(subject, attempt, named)
             if isinstance(done, BaseException):
                 raise self._judge_exception(done, attempt)
@@ -107,14 +108,14 @@ class Bench:
         """The first call autotunes, and runs every candidate kernel. Users get the second."""
         self._passes_names(attempt, supported=False)
         self._require_compiler()
-        from goldens.execution.compiling import REUSING_BACKENDS
+        from goldens.execution.tracing.compiling import REUSING_BACKENDS
 
         compiled = self._compiled(subject, attempt.result.mode == "dynamic")
         # Compilers leave files where they run. Only users' own code can need the current folder.
         folder = {} if subject.is_users else {process_state.FOLDER: self._scratch}
         compiled_subject = replace(subject, function=compiled.function, settings={**folder, **subject.settings})
 
-        def call(number: int) -> _Returned:
+        def call(number: int) -> _Finished:
             variables.drop_substitutions()
             runs_before = compiled.graph_runs
             # While it compiles, a compiler may do what it likes on the host.
@@ -130,7 +131,7 @@ class Bench:
 
         self._judge_calls(call, attempt, fewest=2, may_reuse=self._backend in REUSING_BACKENDS)
 
-    def _judge_calls(self, call: Callable[[int], _Returned], attempt: Attempt, fewest: int, may_reuse: bool) -> None:
+    def _judge_calls(self, call: Callable[[int], _Finished], attempt: Attempt, fewest: int, may_reuse: bool) -> None:
         """A kernel that keeps hold of its result's memory is called again, to see whether it overwrites that."""
         number, needed, is_keeper = 0, fewest, False
         while number < needed:
@@ -157,7 +158,7 @@ class Bench:
 
     def _run(
         self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True
-    ) -> _Returned | BaseException:
+    ) -> _Finished | BaseException:
         """What the call did, or what it raised. A fault in placing or reading is never taken for the call's own."""
         device = self._device
         placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
@@ -180,14 +181,18 @@ class Bench:
             is_kept = memory_faults.watch_keeping(own_results)
             observed = calls.observe(attempt.call, placed, leaves)
         self._require_on_device(attempt, leaves)
-        return _Returned(observed, own_results, is_kept)
+        return _Finished(observed, own_results, is_kept)
 
     def _require_on_device(self, attempt: Attempt, leaves: calls.Leaves) -> None:
-        if self._device.name == "cpu" or short_name(attempt.call.op) in _RETURN_HOST_TENSORS:
+        if self._device.handle.type == "cpu" or short_name(attempt.call.op) in _RETURN_HOST_TENSORS:
             return
         host_gradients = {f"grad({position})" for position, spec in attempt.specs.items() if spec.host}
         for name, leaf in leaves.items():
-            if memory_faults.has_memory(leaf) and leaf.device.type != self._device.name and name not in host_gradients:
+            if (
+                memory_faults.has_memory(leaf)
+                and leaf.device.type != self._device.handle.type
+                and name not in host_gradients
+            ):
                 raise Outcome("error", f"{name} is on {leaf.device}, so {self._device.name} did not compute it")
 
     def _passes_names(self, attempt: Attempt, supported: bool) -> bool:
@@ -209,7 +214,7 @@ class Bench:
         return Outcome(status, message)
 
     def _judge_compiled_exception(self, error: BaseException, subject: Subject, attempt: Attempt) -> Outcome:
-        from goldens.execution import compiling
+        from goldens.execution.tracing import compiling
 
         raised = attempt.golden.meta.raised
         if not compiling.is_wrapped(error):
@@ -232,7 +237,7 @@ class Bench:
         if self.compiler_problem is None:
             self._preparing(False)
             with process_state.contained({process_state.FOLDER: self._scratch}):
-                from goldens.execution.compiling import compiler_problem
+                from goldens.execution.tracing.compiling import compiler_problem
 
                 self.compiler_problem = compiler_problem(self._device, self._backend, self._scratch)
             self._shared = None
@@ -241,7 +246,7 @@ class Bench:
             raise Outcome("error", self.compiler_problem)
 
     def _compiled(self, subject: Subject, dynamic: bool) -> "Compiled":
-        from goldens.execution.compiling import Compiled
+        from goldens.execution.tracing.compiling import Compiled
 
         compiled = (dynamic and self._shared) or Compiled(subject.function, self._backend, dynamic)
         self._shared = compiled if dynamic else None

@@ -11,10 +11,11 @@ import torch
 from goldens.arrays.content import Array, fast_digest, strided
 from goldens.compare.call import Layout, Observed, owner_of
 from goldens.errors import GoldensError, Unrecordable
-from goldens.execution import memory_faults, process_state
-from goldens.execution.devices import Device
+from goldens.execution import memory_faults
+from goldens.execution.device import Device
 from goldens.execution.operators import Operator
 from goldens.execution.tensors import HOST, copy_to, dtype_name, from_array, is_inexact, to_array
+from goldens.execution.tracing import internals, process_state
 from goldens.model.case import NO_NPU_OPTIONS, Call
 from goldens.model.golden import MemoryFault, Returned
 from goldens.model.inputs import Input, upstream_gradient
@@ -66,7 +67,7 @@ def place(
         if not spec.host:
             device.confirm_placement(tensor, position, options)
         tensor = tensor.conj() if spec.conj else tensor
-        tensor = torch._neg_view(tensor) if spec.neg else tensor
+        tensor = internals.negated_view(tensor) if spec.neg else tensor
         placed.tensors[position] = tensor.refine_names(*spec.names) if named and spec.names else tensor  # type: ignore[attr-defined]
     return placed
 
@@ -199,7 +200,7 @@ def _download(tensor: torch.Tensor, placed: Placed) -> Array:
 
 
 def _address(tensor: torch.Tensor) -> tuple[str, int] | None:
-    if tensor.layout != torch.strided or tensor.is_nested or tensor._is_zerotensor():
+    if tensor.layout != torch.strided or tensor.is_nested or internals.is_lazy_zeros(tensor):
         return None
     return tensor.device.type, tensor.untyped_storage().data_ptr()
 

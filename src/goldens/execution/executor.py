@@ -36,7 +36,7 @@ class Executor:
         self._load_users_code(setup)
         self._replayer = Replayer(setup, device, preparing)
         if setup.backend not in ("", "inductor"):
-            from goldens.execution.compiling import check_backend
+            from goldens.execution.tracing.compiling import check_backend
 
             check_backend(setup.backend)
         self._record: Callable[[RecordTask], Answer] | None = None
@@ -72,7 +72,8 @@ class Executor:
         return answer
 
     def _do(self, task: EvaluateTask | RecordTask) -> Answer:
-        from goldens.execution import python_suite, recorder
+        from goldens.execution import recorder
+        from goldens.execution.sources import python_suite
 
         try:
             if isinstance(task, EvaluateTask):

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from torch.multiprocessing.reductions import StorageWeakRef
 
 from goldens.compare.overlap import Extent, overlapping, overlaps_itself
+from goldens.execution.tracing import internals
+from goldens.execution.tracing.internals import StorageWeakRef
 from goldens.model.case import Call
 from goldens.model.golden import MemoryFault
 from goldens.model.ops import is_function, short_name
@@ -21,7 +22,7 @@ _MOST_BYTES_HELD = 256 << 20
 def has_memory(value: Any) -> bool:
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested or value.is_meta:
         return False
-    return value.numel() > 0 and not value._is_zerotensor()
+    return value.numel() > 0 and not internals.is_lazy_zeros(value)
 
 
 def _extents(tensors: Tensors) -> dict[str, Extent]:

@@ -1,6 +1,7 @@
 """From an op's name to the operator. A data file can reach tensor operators this way, and nothing else."""
 
 import importlib
+import sys
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 from goldens.errors import GoldensError, suggest
+from goldens.execution.tracing import internals
 
 Operator = Callable[..., Any]
 
@@ -75,7 +77,7 @@ def resolve(name: str) -> Operator:
 
 def name_of(function: object) -> str | None:
     """The name under which `resolve` gives this very operator."""
-    if isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+    if internals.is_registered_op(function):
         return f"torch.ops.{function}"
     leaf = getattr(function, "__name__", "")
     for namespace in ("torch", "torch.Tensor", *_MODULES):
@@ -94,7 +96,7 @@ def name_of(function: object) -> str | None:
 @cache
 def _aten_ops() -> frozenset[str]:
     """Only the dispatcher's. TorchScript's own built-ins, such as aten::save, are not among them."""
-    names = torch._C._dispatch_get_all_op_names()
+    names = internals.registered_ops()
     return frozenset(name[6:].partition(".")[0] for name in names if name.startswith("aten::")) - _REFUSED_OPS
 
 
@@ -119,7 +121,7 @@ def _registered(name: str) -> Operator:
     namespace, op = parts[:2]
     if op in _REFUSED_OPS or namespace in _REFUSED_NAMESPACES or "c10d" in namespace:
         raise UnknownOperator(f"'{name}' is refused: it is not a tensor operator, and a data file can run only those")
-    overloads = [known for known in torch._C._dispatch_get_all_op_names() if known.startswith(f"{namespace}::")]
+    overloads = [known for known in internals.registered_ops() if known.startswith(f"{namespace}::")]
     spelled = {"torch.ops." + known.replace("::", ".") + ("" if "." in known else ".default") for known in overloads}
     valid = spelled | {known.rpartition(".")[0] for known in spelled}
     if name not in valid:
@@ -130,9 +132,8 @@ def _registered(name: str) -> Operator:
 
 
 def _torch_npu_op(leaf: str) -> Operator:
-    from goldens.execution.devices.npu import custom_operator
-
-    found = custom_operator(leaf)
+    is_registered = any(name.partition(".")[0] == f"npu::{leaf}" for name in internals.registered_ops())
+    found = getattr(sys.modules.get("torch_npu"), leaf, None) if is_registered else None
     if found is None:
         raise UnknownOperator(
             f"'torch_npu.{leaf}' is not an operator of a loaded torch_npu; replay it with --device npu, "

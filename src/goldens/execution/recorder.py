@@ -10,14 +10,16 @@ import torch
 from goldens.arrays.content import Array, fast_digest
 from goldens.arrays.dtypes import name_of
 from goldens.compare import call as judging
+from goldens.compare.rule_table import rule_of
 from goldens.compare.rules import Expected, Leniency, judge
 from goldens.errors import GoldensError, Unrecordable, describe
 from goldens.execution import calls, host_memory, memory_faults, user_code
-from goldens.execution.devices.base import Device, host_environment
-from goldens.execution.facts.choose import choose_rules, may_be_refused
-from goldens.execution.facts.tracing import Traced, trace_call
+from goldens.execution.deriving.choose import choose_rules, may_be_refused
+from goldens.execution.device import host_environment
+from goldens.execution.devices.cpu import Cpu
+from goldens.execution.tracing.tracer import Traced, trace_call
 from goldens.model.case import Call
-from goldens.model.golden import GOLDEN_FORMAT, RULE_VERSIONS, Expectation, GoldenMeta, InputState, Raised
+from goldens.model.golden import GOLDEN_FORMAT, Expectation, GoldenMeta, InputState, Raised
 from goldens.model.inputs import Input, InputCache
 from goldens.model.ops import UNUSABLE_OP, is_function
 from goldens.model.tasks import Recorded, RecordTask
@@ -32,7 +34,7 @@ class _InMemory(judging.Golden):
 
     def array(self, tensor: Expectation, fact: str | None = None) -> Array:
         expected = self._expected[tensor.name]
-        return expected.facts[fact] if fact else expected.values
+        return expected.facts()[fact] if fact else expected.values
 
 
 class NativeRun:
@@ -48,7 +50,7 @@ class NativeRun:
             raise Unrecordable("random", "its result is random (it draws from a generator); pass the draws as inputs")
 
     def place(self) -> calls.Placed:
-        return calls.place(self.specs, self.inputs, Device(0))
+        return calls.place(self.specs, self.inputs, Cpu(0))
 
     def run(self, *poison: int) -> judging.Observed:
         placed = self.place()
@@ -121,19 +123,28 @@ def compute_golden(
     arrays = {}
     values = {it.name: it.values for it in expected}
     for index, it in enumerate(expected):
-        score = 0.0 if it.rule in ("exact", "ties") else min(judge(it, values, Leniency()).score, 1.0)
-        facts = {fact: name_of(array.dtype) for fact, array in it.facts.items()}
-        digest, version = fast_digest(it.values), RULE_VERSIONS[it.rule]
-        meta.tensors.append(
-            Expectation(
-                it.name, it.dtype, it.values.shape, digest, it.rule, version, dict(it.params), facts, round(score, 4)
-            )
-        )
+        meta.tensors.append(_expectation(it, values))
         arrays[dataset_name(index)] = it.values
-        arrays |= {dataset_name(index, fact): array for fact, array in it.facts.items()}
+        arrays |= {dataset_name(index, fact): array for fact, array in it.facts().items()}
     for failure in judging.judge_tensors(_InMemory(meta, expected), judged, Leniency(), {}).failures:
         meta.notes.append(f"the recording CPU's own result fails this golden: {failure.tensor}: {failure.message}")
     return meta, arrays
+
+
+def _expectation(expected: Expected, recorded: Mapping[str, Array]) -> Expectation:
+    rule = rule_of(expected)
+    own_score = min(judge(expected, recorded, Leniency()).score, 1.0) if expected.HAS_BUDGET else 0.0
+    return Expectation(
+        name=expected.name,
+        dtype=expected.dtype,
+        shape=expected.values.shape,
+        digest=fast_digest(expected.values),
+        rule=rule.name,
+        version=rule.version,
+        params=expected.params(),
+        facts={fact: name_of(array.dtype) for fact, array in expected.facts().items()},
+        score=round(own_score, 4),
+    )
 
 
 def check_recordable(subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> judging.Observed:

@@ -9,7 +9,7 @@ from goldens.errors import GoldensError, UnusableGolden, describe
 from goldens.execution import user_code
 from goldens.execution.bench import ON_HOST, Attempt, Bench, Outcome
 from goldens.execution.calls import Subject
-from goldens.execution.devices import Device
+from goldens.execution.device import Device
 from goldens.execution.output_log import OutputLog
 from goldens.model.aliases import replaced_as
 from goldens.model.case import Call

@@ -7,6 +7,7 @@ import torch
 from goldens.arrays import dtypes, foreign
 from goldens.arrays.content import Array
 from goldens.errors import Unrecordable
+from goldens.execution.tracing import internals
 
 HOST = torch.device("cpu")
 _BIT_PATTERNS = {1: torch.uint8, 2: torch.int16}
@@ -51,7 +52,7 @@ def to_array(tensor: torch.Tensor) -> Array:
     """Downloads the tensor, or shares its memory if it is on the host. Nothing is converted on the device."""
     require_plain(tensor)
     host = (tensor.detach() if tensor.is_cpu else copy_to(tensor.detach(), HOST)).resolve_conj().resolve_neg()
-    if host._is_zerotensor():
+    if internals.is_lazy_zeros(host):
         host = torch.zeros(host.shape, dtype=host.dtype)
     name = dtype_name(host.dtype)
     if dtypes.is_foreign(name):

@@ -16,8 +16,9 @@ import numpy as np
 import torch
 
 from goldens.errors import GoldensError, describe, suggest
-from goldens.execution import operators, process_state
+from goldens.execution import operators
 from goldens.execution.calls import Subject
+from goldens.execution.tracing import process_state
 from goldens.model.tasks import Kernel, Source
 
 _modules: dict[Source, types.ModuleType] = {}

@@ -9,9 +9,6 @@ from goldens.model.case import Call
 
 GOLDEN_FORMAT = 1
 
-# Raise a rule's version when its facts change. `record` then upgrades goldens, and older versions must still replay.
-RULE_VERSIONS = {"exact": 1, "ties": 1, "sum": 1, "calibrated": 1, "factors": 1}
-
 
 class Returned(msgspec.Struct, frozen=True, omit_defaults=True):
     """One leaf of what the call returned, or a gradient."""
@@ -37,7 +34,7 @@ class Expectation(msgspec.Struct, omit_defaults=True):
     digest: str
     rule: str
     version: int
-    params: dict[str, Any] = {}
+    params: dict[str, Any] = {}  # as on disk; the rule's record declares them
     facts: dict[str, str] = {}  # name to dtype
     score: float = 0.0  # the share of its budget that the recorded tensor itself uses
 

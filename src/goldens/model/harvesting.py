@@ -49,11 +49,11 @@ class Note(msgspec.Struct, tag=True):
     is_error: bool = False
 
 
-class Step(msgspec.Struct, tag=True):
+class Starting(msgspec.Struct, tag=True):
     """One of `total` ops is starting."""
 
     op: str
     total: int
 
 
-Find: TypeAlias = Found | LeftOut | Note | Step
+Find: TypeAlias = Found | LeftOut | Note | Starting

@@ -16,7 +16,7 @@ EXCUSABLE = ("fail", "error", "crash", "timeout")
 VERSIONED = ("torch", "torch_npu", "cann")
 
 
-class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+class PolicyRule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """An entry of policy.toml. An empty condition matches everything."""
 
     action: str
@@ -46,11 +46,13 @@ class Rule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 class Policy:
     """The rules that hold in one environment."""
 
-    def __init__(self, rules: list[Rule], environment: Mapping[str, str], backend: str, replaced: set[str]) -> None:
+    def __init__(
+        self, rules: list[PolicyRule], environment: Mapping[str, str], backend: str, replaced: set[str]
+    ) -> None:
         self._rules = [rule for rule in rules if _holds_in(rule, environment)]
         self._backend, self._replaced = backend, replaced
 
-    def matching(self, action: str, case: CaseData, mode: str) -> list[Rule]:
+    def matching(self, action: str, case: CaseData, mode: str) -> list[PolicyRule]:
         return [rule for rule in self._rules if rule.action == action and self._covers(rule, case, mode)]
 
     def excuse(self, case: CaseData, result: Result) -> None:
@@ -66,7 +68,7 @@ class Policy:
             result.policy = [*result.policy, str(rule)]
             return
 
-    def _covers(self, rule: Rule, case: CaseData, mode: str) -> bool:
+    def _covers(self, rule: PolicyRule, case: CaseData, mode: str) -> bool:
         return (
             (not rule.cases or any(name_matches(pattern, case.name) for pattern in rule.cases))
             and (not rule.op or any(wildcard(pattern).fullmatch(case.op) for pattern in rule.op))
@@ -90,7 +92,7 @@ def name_matches(pattern: str, name: str) -> bool:
     return any(map(wildcard(pattern).fullmatch, candidates))
 
 
-def _holds_in(rule: Rule, environment: Mapping[str, str]) -> bool:
+def _holds_in(rule: PolicyRule, environment: Mapping[str, str]) -> bool:
     return (
         (not rule.device or environment["device"] in rule.device)
         and (not rule.soc or chip_matches(environment.get("chip", ""), rule.soc))

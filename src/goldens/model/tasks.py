@@ -9,10 +9,9 @@ import msgspec
 from goldens.errors import Corrupt, Missing
 from goldens.model.case import CaseData
 from goldens.model.identity import Code
-from goldens.model.policy import Rule
+from goldens.model.policy import PolicyRule
 from goldens.model.results import Result, Status
 
-DEVICES = ("npu", "cuda", "cpu")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -78,7 +77,7 @@ class Setup(msgspec.Struct, frozen=True):
     kernels: dict[str, Kernel] = {}
     imports: tuple[str, ...] = ()
     any_soc: bool = False
-    policy: list[Rule] = []
+    policy: list[PolicyRule] = []
     compile_cache: str = ""
     keep_bytes: int = 0
     scratch: str = ""  # a folder that goes when the run ends; the worker's slot fills it in

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from xml.sax.saxutils import escape, quoteattr
 
 import msgspec
@@ -109,11 +110,17 @@ def html(table: Table) -> Iterator[str]:
     yield f"]}}{after}"
 
 
-FORMATS: dict[str, Callable[[Table], Iterator[str]]] = {
-    "junit": junit,
-    "html": html,
-    "markdown": markdown,
-    "csv": comma_separated,
+class ReportFormat(NamedTuple):
+    render: Callable[[Table], Iterator[str]]
+    label: str  # for the help of its flag
+
+
+# Each key is a flag of `replay`, `report` and `diff`.
+FORMATS = {
+    "junit": ReportFormat(junit, "a JUnit XML"),
+    "html": ReportFormat(html, "an HTML"),
+    "markdown": ReportFormat(markdown, "a Markdown"),
+    "csv": ReportFormat(comma_separated, "a CSV"),
 }
 
 
@@ -125,7 +132,7 @@ def reporting(paths: Mapping[str, str | None]) -> Iterator[Callable[[Table], Non
     def write(table: Table) -> None:
         for name, path in wanted.items():
             with replacing(path) as file:
-                file.writelines(part.encode() for part in FORMATS[name](table))
+                file.writelines(part.encode() for part in FORMATS[name].render(table))
 
     with ExitStack() as stack:
         for path in wanted.values():

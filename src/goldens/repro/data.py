@@ -26,7 +26,9 @@ def write_data(
     arrays = {f"base {position}": given.values for position, given in inputs.items()}
     for tensor in golden.meta.tensors:
         expected = golden.expected(tensor)
-        arrays |= {f"{fact} {tensor.name}": it for fact, it in {"expected": expected.values, **expected.facts}.items()}
+        arrays |= {
+            f"{fact} {tensor.name}": it for fact, it in {"expected": expected.values, **expected.facts()}.items()
+        }
     arrays |= dict(_upstream(case, golden))
     names = {key: dtypes.name_of(array.dtype) for key, array in arrays.items()}
     description = {

@@ -24,7 +24,7 @@ _decoder = msgspec.json.Decoder(Line)
 _BOM = b"\xef\xbb\xbf"
 
 
-class _Versioned(msgspec.Struct):
+class _HeaderStart(msgspec.Struct):
     type: str
     format: int
 
@@ -55,7 +55,7 @@ def read_lines(path: Path) -> Iterator[Line]:
     with file:
         first = file.readline().removeprefix(_BOM)
         try:
-            check_format(msgspec.json.decode(first, type=_Versioned).format, RUN_FORMAT, str(path))
+            check_format(msgspec.json.decode(first, type=_HeaderStart).format, RUN_FORMAT, str(path))
             yield msgspec.json.decode(first, type=Header)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Corrupt(f"{path} is not a run file, or its header is damaged ({error}); replay again") from None

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import msgspec
 
+from goldens.compare.rule_table import is_outdated
 from goldens.errors import Corrupt
-from goldens.model.golden import RULE_VERSIONS
 
 Sha256 = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 
@@ -28,7 +28,7 @@ class Entry(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True, gc=F
 
     @property
     def has_old_rules(self) -> bool:
-        return any(version < RULE_VERSIONS.get(rule, 0) for rule, version in self.rules.items())
+        return any(is_outdated(rule, version) for rule, version in self.rules.items())
 
 
 _decoder = msgspec.json.Decoder(Entry)

@@ -89,11 +89,11 @@ class Writer(ExitStack):
             self.enter_context(self._lock("store", fcntl.LOCK_SH))
             self._held = True
 
-    def hold_alone(self, waiting: Callable[[], None]) -> None:
+    def hold_alone(self, say: Callable[[str], None]) -> None:
         try:
             self.enter_context(self._lock("store", fcntl.LOCK_EX | fcntl.LOCK_NB))
         except BlockingIOError:
-            waiting()
+            say("waiting for a running recorder to finish")
             self.enter_context(self._lock("store", fcntl.LOCK_EX))
         self._held = True
 

@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 
 from goldens.errors import GoldensError, check_format, check_keys
+from goldens.model.device_names import check_device
 from goldens.model.ops import canonical_op, is_function
-from goldens.model.policy import EXCUSABLE, PROFILES, VERSIONED, Rule
+from goldens.model.policy import EXCUSABLE, PROFILES, VERSIONED, PolicyRule
 from goldens.model.results import MODES
-from goldens.model.tasks import DEVICES
 from goldens.store.store import POLICY_FILE, Store
 from goldens.suites import text
 
@@ -18,10 +18,10 @@ POLICY_FORMAT = 1
 _CONDITIONS = ("cases", "op", "device", "soc", "mode", "backend", "impl", *VERSIONED)
 _ACTIONS = {"skip": (), "xfail": ("status", "message"), "tolerance": ("rule", "rtol", "atol"), "profile": ("allow",)}
 _LISTS = ("cases", "op", "device", "soc", "mode", "backend", "status", "allow")
-_CHOICES = {"device": DEVICES, "mode": MODES, "status": EXCUSABLE, "allow": PROFILES}
+_CHOICES = {"mode": MODES, "status": EXCUSABLE, "allow": PROFILES}
 
 
-def load_policy(store: Store) -> list[Rule]:
+def load_policy(store: Store) -> list[PolicyRule]:
     label = store.label(POLICY_FILE)
     document = text.parse_toml(text.decode(store.files.read(POLICY_FILE) or b"", label), label)
     check_format(document.pop("format", POLICY_FORMAT), POLICY_FORMAT, label)
@@ -39,7 +39,7 @@ def load_policy(store: Store) -> list[Rule]:
     return rules
 
 
-def _rule(action: str, label: str, table: dict[str, Any]) -> Rule:
+def _rule(action: str, label: str, table: dict[str, Any]) -> PolicyRule:
     check_keys(table, ("reason", *_CONDITIONS, *_ACTIONS[action]))
     if not str(table.get("reason", "")).strip():
         raise GoldensError("it has no reason; say why the team accepts this, with reason = '...'")
@@ -47,7 +47,9 @@ def _rule(action: str, label: str, table: dict[str, Any]) -> Rule:
     for key in _LISTS:
         if fields.get(key) == []:
             raise GoldensError(f"{key} is empty; leave it out to match everything, or delete the rule")
-    rule = msgspec.convert({**fields, "action": action, "label": label}, Rule)
+    rule = msgspec.convert({**fields, "action": action, "label": label}, PolicyRule)
+    for device in rule.device:
+        check_device(device)
     for key, choices in _CHOICES.items():
         check_keys(getattr(rule, key), choices, key if key != "allow" else "profile")
     if action == "profile" and not rule.allow:
@@ -60,7 +62,7 @@ def _rule(action: str, label: str, table: dict[str, Any]) -> Rule:
     )
 
 
-def _tolerance_rule(rule: Rule) -> str:
+def _tolerance_rule(rule: PolicyRule) -> str:
     name = rule.rule or "allclose"
     check_keys([name], ("allclose", "assertRtolEqual"), "rule")
     given = [value for value in (rule.rtol, rule.atol) if value is not None]

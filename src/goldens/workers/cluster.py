@@ -21,10 +21,17 @@ from goldens.version import __version__
 from goldens.workers.pool import Pool
 from goldens.workers.slot import Batch, Done, LocalSlot, Lost, Slot
 
-_RESOURCES = {"cpu": "CPU", "cuda": "GPU", "npu": "NPU"}
-_REQUESTS: dict[str, dict[str, Any]] = {"CPU": {}, "GPU": {"num_gpus": 1}, "NPU": {"resources": {"NPU": 1}}}
 _PATIENCE_SECONDS = 60  # for a cluster that has lost its last node of the kind
 _encode = msgspec.msgpack.encode
+
+
+def _resource_of(device: str) -> str:
+    """Ray names its resources after the devices, such as CPU and NPU."""
+    return "GPU" if device == "cuda" else device.upper()
+
+
+def _request_for(resource: str) -> dict[str, Any]:
+    return {} if resource == "CPU" else {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1}}
 
 
 def loopback_only(home: Path) -> dict[str, str]:
@@ -65,7 +72,7 @@ class RayPool(Pool):
                     raise GoldensError("--ray needs Ray; install goldens with its extra, `[ray]`") from None
                 if not ray.is_initialized():
                     self._start(ray)
-            if not ray.cluster_resources().get(resource := _RESOURCES[self.setup.device]):
+            if not ray.cluster_resources().get(resource := _resource_of(self.setup.device)):
                 raise GoldensError(f"the Ray cluster has no {resource} resource; add such a node, or change --device")
             self._ray = ray
         return self._ray
@@ -96,7 +103,7 @@ class RayPool(Pool):
         return _RaySlot(self._connect(), self.setup, self.timeout)
 
     def default_jobs(self, case_bytes: int) -> int:
-        return max(1, int(self._connect().cluster_resources().get(_RESOURCES[self.setup.device], 1)))
+        return max(1, int(self._connect().cluster_resources().get(_resource_of(self.setup.device), 1)))
 
     def warm_up(self, jobs: int | None) -> None:
         self._add_slot()  # more might never be placed on a busy cluster
@@ -137,12 +144,12 @@ class _Actor:
 class _RaySlot:
     def __init__(self, ray: Any, setup: Setup, timeout: float) -> None:
         self._ray, self._setup, self._timeout = ray, setup, timeout
-        self._resource = _RESOURCES[setup.device]
+        self._resource = _resource_of(setup.device)
         self._actor: Any = None
         self._aborted = False
 
     def start(self) -> Ready:
-        wants = _REQUESTS[self._resource]
+        wants = _request_for(self._resource)
         actor_class = self._ray.remote(num_cpus=1, scheduling_strategy="SPREAD", **wants)(_Actor)
         for _ in range(4):
             self._actor = actor_class.remote(_encode(self._setup), self._timeout, __version__)

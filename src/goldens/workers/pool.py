@@ -143,12 +143,3 @@ class Pool(ExitStack):
         else:
             self._losses.pop(id(batch), None)
             self._events.put(_BATCH_DONE)
-
-
-def open_pool(setup: Setup, timeout: float, cards: Sequence[int] = (0,), ray: str | None = None) -> Pool:
-    """`ray` is a cluster's address, or empty for a cluster of this machine alone."""
-    if ray is None:
-        return Pool(setup, timeout, cards)
-    from goldens.workers.cluster import RayPool
-
-    return RayPool(setup, timeout, ray)

@@ -1,1 +1,1 @@
-"""One module for each thing that a user asks for."""
+"""One module for each command. None imports another: what they share is in engine/."""

@@ -4,10 +4,10 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from goldens.engine.golden_changes import compare_entries, described
 from goldens.errors import GoldensError, UnusableGolden, suggest
-from goldens.model.changes import GOLDEN_CHANGES, Change, Diff, describe_versions
+from goldens.model.changes import GOLDEN_CHANGES, Change, Diff
 from goldens.model.results import Header
-from goldens.model.tasks import Blob
 from goldens.runs import reading
 from goldens.runs.diffing import diff_runs
 from goldens.store.manifest import Entry
@@ -77,31 +77,6 @@ def _compare(name: str, old: Store, before: Entry | None, new: Store, after: Ent
         kind = "redefined" if before and after else "added" if after else "removed"
         store, entry = (new, after) if after else (old, before)
         assert entry
-        return _described(Change(name, kind, fails=True), entry, store.golden(entry))
+        return described(Change(name, kind, fails=True), entry, store.golden(entry))
     except UnusableGolden as error:
         raise GoldensError(f"{name}, between {old.path} and {new.path}: {error}") from None
-
-
-def compare_entries(before: Entry, old: Blob, after: Entry, new: Blob) -> Change:
-    versions = describe_versions(before.environment, after.environment)
-    if before.outputs == after.outputs:
-        old.read(), new.read()  # a manifest's word is worth nothing beside a damaged file
-        return Change(after.case, "identical", versions=versions)
-    from goldens.compare.versions import compare_goldens
-    from goldens.store.golden_file import GoldenFile
-
-    movement = compare_goldens(GoldenFile(old, before.hash, before.outputs), GoldenFile(new, after.hash, after.outputs))
-    change = Change(after.case, movement.change, fails=movement.change == "changed", versions=versions)
-    change.moved, change.total, change.ulps = movement.moved, movement.total, movement.ulps
-    size = "" if movement.ulps is None else f", by up to {movement.ulps:g} ulps"
-    moved = f"{movement.moved:,} of {movement.total:,} elements moved{size}" if movement.total else ""
-    change.detail = "; ".join(filter(None, (moved, movement.detail)))
-    return _described(change, after, new)
-
-
-def _described(change: Change, entry: Entry, blob: Blob) -> Change:
-    from goldens.store.golden_file import GoldenFile
-
-    call = GoldenFile(blob, entry.hash, entry.outputs).meta.call
-    change.op, change.dtype = call.op, next((spec.dtype for spec in call.tensors().values()), "")
-    return change

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from goldens.engine.planning import Picked, pick
+from goldens.engine.progress import Progress
 from goldens.errors import GoldensError, UnusableGolden
 from goldens.model.ops import is_function
 from goldens.model.results import describe_lost
@@ -14,8 +16,6 @@ from goldens.store.writer import check_replaceable, replacing
 from goldens.suites import evaluated, text
 from goldens.suites.policy_file import load_policy
 from goldens.suites.selection import Selection
-from goldens.workflows.planning import Picked, pick
-from goldens.workflows.progress import Progress
 
 
 def pack(store: Store, selection: Selection, target: Path, progress: Progress) -> int:

@@ -5,6 +5,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
+from goldens.engine.ledger import Ledger
+from goldens.engine.planning import lost_suites
+from goldens.engine.progress import Progress
 from goldens.errors import Corrupt, GoldensError, Missing, UnusableGolden, first_and_more
 from goldens.model.case import CaseData
 from goldens.model.changes import Change
@@ -17,9 +20,6 @@ from goldens.suites.selection import Selection
 from goldens.workers.batching import groups
 from goldens.workers.pool import Answered, Pool
 from goldens.workers.slot import Batch
-from goldens.workflows.ledger import Ledger
-from goldens.workflows.planning import lost_suites
-from goldens.workflows.progress import Progress
 
 _COPIES_OF_INPUTS = 16  # float64 reruns of half-precision inputs
 
@@ -39,7 +39,7 @@ class Recording:
         return 2 if self.problems else int(bool(self.pending) or any(change.fails for change in self.changes))
 
 
-class Recorder:
+class StoreUpdate:
     def __init__(self, store: Store, pool: Pool, refresh: bool, accept: bool, check: bool, progress: Progress) -> None:
         self._store, self._pool, self._refresh, self._check, self._progress = store, pool, refresh, check, progress
         self._writer = Writer(store) if not check else None

@@ -9,6 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from goldens.engine.progress import Progress
+from goldens.engine.session import Session
+from goldens.engine.sharding import take_shard
 from goldens.model.case import CaseData
 from goldens.model.results import FINE, RUN_FORMAT, UNCHECKED, Header, Incident, Result
 from goldens.model.tasks import Ready
@@ -18,9 +21,6 @@ from goldens.runs.writing import RunWriter, digest_of
 from goldens.store.writer import claiming
 from goldens.suites.selection import Selection
 from goldens.version import __version__
-from goldens.workflows.progress import Progress
-from goldens.workflows.session import Session
-from goldens.workflows.sharding import take_shard
 
 _COPIES_OF_INPUTS = 3  # as generated, on the device, and read back
 

@@ -7,6 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from goldens.compare.leniency import leniency_for
+from goldens.engine.loading import open_case
+from goldens.engine.options import Target, make_target
+from goldens.engine.planning import Picked, pick, pick_one
 from goldens.errors import GoldensError
 from goldens.model.aliases import replaced_as
 from goldens.model.case import CaseData
@@ -20,9 +23,6 @@ from goldens.runs.reading import Run
 from goldens.store.store import Store
 from goldens.suites.policy_file import load_policy
 from goldens.suites.selection import Selection
-from goldens.workflows.loading import open_case
-from goldens.workflows.options import Target, make_target
-from goldens.workflows.planning import Picked, pick, pick_one
 
 
 def repro(store: Store, term: str, run: Run | None, flags: Mapping[str, Any], folder: Path | None) -> Path:

@@ -8,13 +8,13 @@ import numpy as np
 from goldens.arrays.content import Array, strided
 from goldens.arrays.dtypes import to_numpy
 from goldens.compare.failures import show_element
-from goldens.compare.rules.base import widen
+from goldens.compare.rules.formats import widen
+from goldens.engine.planning import Picked
 from goldens.model.call_text import call_text
 from goldens.model.case import CaseData
 from goldens.model.values import RECIPE_KINDS, TensorSpec, decode_number
 from goldens.store.golden_file import GoldenFile
 from goldens.store.store import Store
-from goldens.workflows.planning import Picked
 
 _SAMPLED_ELEMENTS = 1 << 18
 

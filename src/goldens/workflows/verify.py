@@ -6,6 +6,7 @@ from functools import partial
 
 from goldens.arrays.content import fast_digest
 from goldens.compare.call import check_rules_known
+from goldens.engine.progress import Progress
 from goldens.errors import Corrupt, GoldensError
 from goldens.model.case import case_hash, stored_inputs
 from goldens.store.bundle import Bundle
@@ -14,7 +15,6 @@ from goldens.store.manifest import Entry
 from goldens.store.store import Store, input_file
 from goldens.suites.catalog import load_suite, suite_files
 from goldens.suites.policy_file import load_policy
-from goldens.workflows.progress import Progress
 
 
 @dataclass

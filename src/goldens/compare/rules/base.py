@@ -1,37 +1,35 @@
-"""What every rule takes and gives, and the arithmetic of floating-point formats."""
+"""What every rule's record has, takes and gives."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, dataclass, field, fields
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from .formats import Array
+
+_T = TypeVar("_T")
 
 
 class AbsentFact(Exception):
     """The golden lacks something that the rule needs."""
 
 
-@dataclass
-class Expected:
-    name: str
-    dtype: str
-    values: Array
-    rule: str
-    params: Mapping[str, Any]
-    facts: Mapping[str, Array]
+def param(key: str, default: Any = MISSING) -> Any:
+    """A field that a golden keeps in its JSON under that key, unless it has its default."""
+    return field(default=default, metadata={"param": key})
 
-    def fact(self, name: str) -> Array:
-        if name not in self.facts:
-            raise AbsentFact(name)
-        return self.facts[name]
 
-    def param(self, name: str) -> Any:
-        if name not in self.params:
-            raise AbsentFact(name)
-        return self.params[name]
+def fact(key: str, default: Any = MISSING) -> Any:
+    """A field that a golden keeps as an array under that key, unless it is None."""
+    return field(default=default, metadata={"fact": key})
+
+
+def required(value: _T | None, key: str) -> _T:
+    """For a field that only some of a rule's goldens have."""
+    if value is None:
+        raise AbsentFact(key)
+    return value
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Leniency:
 
 
 @dataclass
-class Finding:
+class Scoring:
     """Each element's share of its budget, flat. Above 1 is wrong."""
 
     scores: Array
@@ -60,60 +58,63 @@ class Finding:
         return worst if worst > 1 else max(worst, abs(self.bias))
 
 
-class Format(NamedTuple):
-    fraction_bits: int
-    min_exponent: int
-    largest: float
-
-    @property
-    def eps(self) -> float:
-        return 2.0**-self.fraction_bits
-
-    def ulp(self, magnitude: Array) -> Array:
-        exponent = np.frexp(np.clip(magnitude, 2.0**self.min_exponent, self.largest))[1]
-        return np.ldexp(1.0, exponent - 1 - self.fraction_bits)
-
-    def round(self, values: Array) -> Array:
-        spacing = self.ulp(np.abs(values))
-        return np.rint(values / spacing) * spacing
-
-
-_SINGLE = Format(23, -126, float(np.finfo(np.float32).max))
-_DOUBLE = Format(52, -1022, float(np.finfo(np.float64).max))
-FORMATS = {
-    "float8_e4m3fn": Format(3, -6, 448.0),
-    "float8_e4m3fnuz": Format(3, -7, 240.0),
-    "float8_e5m2": Format(2, -14, 57344.0),
-    "float8_e5m2fnuz": Format(2, -15, 57344.0),
-    "float16": Format(10, -14, 65504.0),
-    "bfloat16": Format(7, -126, 2.0**127 * (2 - 2**-7)),
-    "float32": _SINGLE,
-    "complex64": _SINGLE,
-    "float64": _DOUBLE,
-    "complex128": _DOUBLE,
-}
-
-
-def is_inexact(dtype: str) -> bool:
-    return dtype in FORMATS
-
-
-def widen(values: Array) -> Array:
-    return values.astype(np.complex128 if values.dtype.kind == "c" else np.float64, copy=False)
-
-
-def chunks(count: int, size: int = 1 << 16) -> Iterator[slice]:
-    """Slices that keep float64 temporaries in the cache."""
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
 def as_scores(wrong: Array) -> Array:
+    """For a rule with no budget: an element is right, or beyond any."""
     return np.where(wrong, np.float32(np.inf), np.float32(0)).reshape(-1)
 
 
-def sides(expected: Expected, part: slice) -> tuple[Array, Array, Array] | None:
-    """Near a discontinuity: the lowest and highest right value, and whether those between are right too."""
-    if "low" not in expected.facts:
-        return None
-    low, high, between = (expected.fact(name).reshape(-1)[part] for name in ("low", "high", "between"))
-    return low, high, between
+@dataclass(kw_only=True)
+class Expected:
+    """One recorded tensor. Each rule's record adds what its judge needs."""
+
+    # It judges the tensor together with the call's other results. So equal bits do not settle it, and no tolerance
+    # of a policy can stand in for it.
+    READS_SIBLINGS: ClassVar[bool] = False
+    HAS_BUDGET: ClassVar[bool] = False  # if not, a right result always scores 0
+
+    name: str
+    dtype: str
+    values: Array
+
+    def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        """Judge `found[self.name]`. Every tensor in `found` is known to have the recorded shape and dtype."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_disk(
+        cls, name: str, dtype: str, values: Array, params: Mapping[str, Any], facts: Mapping[str, Array]
+    ) -> "Expected":
+        given = {}
+        for declared in fields(cls):
+            for kind, key in declared.metadata.items():
+                kept = params if kind == "param" else facts
+                if key in kept:
+                    given[declared.name] = kept[key]
+                elif declared.default is MISSING:
+                    raise AbsentFact(key)
+        return cls(name=name, dtype=dtype, values=values, **given)
+
+    def params(self) -> dict[str, Any]:
+        return self._on_disk("param")
+
+    def facts(self) -> dict[str, Array]:
+        return self._on_disk("fact")
+
+    def _on_disk(self, kind: str) -> dict[str, Any]:
+        declared = (it for it in fields(self) if kind in it.metadata and getattr(self, it.name) is not it.default)
+        return {it.metadata[kind]: getattr(self, it.name) for it in declared}
+
+
+@dataclass(kw_only=True)
+class TwoSided(Expected):
+    """Near a discontinuity, rounding may land an element on either side. execution/deriving/sides.py finds them."""
+
+    low: Array | None = fact("low", None)  # the lowest right value
+    high: Array | None = fact("high", None)  # the highest
+    between: Array | None = fact("between", None)  # whether all between those two are right too
+
+    def sides(self, part: slice) -> tuple[Array, Array, Array] | None:
+        if self.low is None:
+            return None
+        high, between = required(self.high, "high"), required(self.between, "between")
+        return self.low.reshape(-1)[part], high.reshape(-1)[part], between.reshape(-1)[part]

@@ -1,192 +1,173 @@
-"""Error budgets around a float64 centre: derived for sums and products, calibrated for other functions."""
+"""What the `sum` and `calibrated` rules share: an element may lie h·ulp + b from its float64 centre r.
+
+Each rule gives its own h and b. The letters are those of docs/verdicts.md. A constant that is called tuned has no
+derivation: it was set so that right kernels pass in tools/scorecard.py and tools/opinfo_sweep.py.
+"""
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import partial
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from .base import FORMATS, Array, Expected, Finding, Format, Leniency, chunks, sides, widen
+from .base import Scoring, TwoSided, fact, param, required
+from .bias import BiasGate
+from .formats import DOUBLE_UNIT, FORMATS, Array, Format, chunks, widen
 
-_OPERAND_ERROR = {"hf32": 2.0**-12, "tf32": 2.0**-11}  # the largest relative error of a shortened operand
+# f: twice the smallest normal number, so that a kernel may flush subnormals to zero.
+_FLUSHED_SINGLE, _FLUSHED_DOUBLE = 2.0**-125, 2.0**-1021
+# e: the largest relative error of an operand that is cut to 11 or 10 fraction bits.
+_OPERAND_ERRORS = {"hf32": 2.0**-12, "tf32": 2.0**-11}
+# An accumulator that rounds toward zero loses half a unit at each step, of a sum that is half grown on average.
+TRUNCATED_PER_TERM = 1 / 4
 _JUST_ABOVE_1 = 1 + 2.0**-23  # scores are kept as float32
 
 
-def _column(expected: Expected, name: str, part: slice) -> Array:
-    return widen(expected.fact(name).reshape(-1)[part])
+class Allowance(NamedTuple):
+    """What a run of elements may be off by."""
+
+    centre: Array  # r
+    rounding: Array  # h·ulp, for the final rounding to the output's dtype
+    budget: Array  # b, for all that came before it
 
 
-def _operand_error(expected: Expected, profiles: frozenset[str]) -> float:
-    if not expected.param("single_product"):
-        return 0.0
-    return max((error for name, error in _OPERAND_ERROR.items() if name in profiles), default=0.0)
+def column(values: Array, part: slice) -> Array:
+    return widen(values.reshape(-1)[part])
 
 
-def _sum_budget(expected: Expected, size: Array, part: slice, profiles: frozenset[str]) -> Array:
-    form, unit = FORMATS[expected.dtype], expected.param("unit")
-    norm = _column(expected, "norm", part)
-    terms = _column(expected, "terms", part) if "terms" in expected.facts else expected.param("terms")
-    budget = expected.param("deviations") * unit * np.sqrt(terms) * np.hypot(norm, size)
-    if expected.param("rounds_product"):
-        budget += form.ulp(_column(expected, "partial", part))
-    if expected.param("rounds_operand"):
-        budget += 2 * form.eps * norm
-    if error := _operand_error(expected, profiles):
-        budget += error * (5 * norm + 2 * size)
-    if "truncating_accumulator" in profiles and expected.param("product"):
-        budget += terms / 4 * unit * (size + norm)
-    return budget
+@dataclass(kw_only=True)
+class Budgeted(TwoSided):
+    HAS_BUDGET: ClassVar[bool] = True
+    FINAL_ULPS: ClassVar[float]  # h
 
+    unit: float = param("unit")  # u
+    terms: int = param("terms")  # n
+    distinct: int = param("distinct")  # N: how many independent roundings the bias gate may count on
+    is_product: bool = param("product")  # a matrix unit computes it
+    is_single_product: bool = param("single_product")  # and from float32 operands
+    rounds_product: bool = param("rounds_product")  # a right kernel may round P to the output's dtype
+    partial_result: Array | None = fact("partial", None)  # |P|, the result before its bias is added
+    addend: Array | None = fact("addend", None)  # that bias, for the second centre
+    centre: Array | None = fact("centre", None)  # r, unless `values` is r already
 
-def spread_factor(terms: int) -> float:
-    return max(16, 4 * math.sqrt(terms))
+    @property
+    def format(self) -> Format:
+        return FORMATS[self.dtype]
 
+    def budget(self, size: Array, part: slice, profiles: frozenset[str]) -> Array:
+        """b without f. `size` is |r|."""
+        raise NotImplementedError
 
-def _calibrated_budget(expected: Expected, size: Array, part: slice, profiles: frozenset[str]) -> Array:
-    form, unit, terms = FORMATS[expected.dtype], expected.param("unit"), expected.param("terms")
-    spread = _column(expected, "spread", part)
-    scale = size + expected.param("floor")
-    budget = spread_factor(terms) * (spread + unit * scale)
-    if expected.param("rounds_inside"):
-        budget += 8 * _column(expected, "rounding", part)
-    if expected.param("rounds_product"):
-        partial_result = _column(expected, "partial", part)
-        budget += form.ulp(partial_result)
-        scale = scale + partial_result
-    # The spread answers moves of one unit, so a coarser rounding of the same values scales it.
-    if error := _operand_error(expected, profiles):
-        budget += error * (4 * spread / unit + 2 * scale)
-    if "truncating_accumulator" in profiles and expected.param("product"):
-        budget += terms / 4 * (spread + unit * scale)
-    if "one_pass_variance" in profiles:
-        budget += min(0.5, 4 * math.sqrt(terms) * unit * expected.param("mean_to_variance")) * scale
-    if "half_intermediates" in profiles and form.fraction_bits < 23:
-        budget += form.eps * (2 * spread / unit + 4 * scale) + form.ulp(np.zeros(1))
-    return budget
+    def typical_error(self, allowance: Allowance, part: slice) -> Array:
+        """What the bias gate measures each error against."""
+        return allowance.rounding + allowance.budget
 
+    def budget_before_one_rounding(self, allowance: Allowance, part: slice) -> Array | None:
+        """If the result is one float32 value rounded once: how far off that value may be. For the bias gate."""
+        return None
 
-# For each rule: the ulps allowed for the final rounding, and the budget for all that came before it.
-_RULES = {"sum": (0.5, _sum_budget), "calibrated": (1.0, _calibrated_budget)}
-
-
-def centre_of(expected: Expected, part: slice) -> Array:
-    return widen(expected.facts.get("centre", expected.values).reshape(-1)[part])
-
-
-def allowance(expected: Expected, centre: Array, part: slice, profiles: frozenset[str]) -> tuple[Array, Array]:
-    """The error allowed for the final rounding, and the budget."""
-    ulps, formula = _RULES[expected.rule]
-    form = FORMATS[expected.dtype]
-    size = np.abs(centre)
-    size[~np.isfinite(size)] = 0
-    flushed_subnormal = 2.0**-125 if expected.param("unit") > 2.0**-53 else 2.0**-1021
-    budget = formula(expected, size, part, profiles) + flushed_subnormal
-    parts = math.sqrt(2) if centre.dtype.kind == "c" else 1
-    return ulps * parts * form.ulp(size + budget), budget
-
-
-def _scores(got: Array, centre: Array, rounding: Array, budget: Array, form: Format) -> Array:
-    scores = np.maximum(np.abs(got - centre) - rounding, 0) / budget
-    unusual = ~(np.isfinite(got) & np.isfinite(centre))
-    if unusual.any():
-        if got.dtype.kind == "c":  # libraries disagree on which part of a complex result is NaN or infinite
-            overflows = np.abs(centre) + budget >= form.largest
-            right = ~np.isfinite(got) & (~np.isfinite(centre) | overflows)
-        else:
-            overflows = np.abs(centre) + budget >= form.largest + form.ulp(np.array(form.largest)) / 2
-            right = (np.isnan(got) & np.isnan(centre)) | (np.isinf(got) & overflows & (np.sign(got) == np.sign(centre)))
-        scores[unusual] = np.where(right[unusual], 0, np.inf)
-    scores[np.isnan(scores)] = np.inf
-    return scores
-
-
-def _as_told(scores: Array, got: Array, centre: Array, allowed: Array) -> Array:
-    """A wrong element's score is what its message tells: its error over all that is allowed, rounding included."""
-    wrong = scores > 1
-    if wrong.any():
-        told = np.nan_to_num(np.abs(got - centre) / allowed, nan=np.inf, posinf=np.inf)
-        scores = np.where(wrong & np.isfinite(scores), np.maximum(told, _JUST_ABOVE_1), scores)
-    return scores
-
-
-def _second_centre(expected: Expected, got: Array, centre: Array, budget: Array, part: slice) -> Array:
-    """A right kernel may round its product to the output's dtype before it adds the bias. That is a second centre."""
-    form, addend = FORMATS[expected.dtype], _column(expected, "addend", part)
-    lowest, highest = form.round(centre - addend - budget), form.round(centre - addend + budget)
-    return np.clip(form.round(got - addend), lowest, highest) + addend
-
-
-class _Lean:
-    """Whether errors that each fit their budget point the same way."""
-
-    def __init__(self, expected: Expected) -> None:
-        self._expected = expected
-        self._count = self._outward = self._inward = 0
-        self._total = 0.0
-
-    def add(self, got: Array, centre: Array, rounding: Array, budget: Array, usable: Array, part: slice) -> None:
-        expected, size = self._expected, np.abs(centre)
-        outward = np.where(usable & (size > 0), ((got - centre) * (centre / size).conj()).real, 0)
-        half_ulp = FORMATS[expected.dtype].ulp(size) / 2
-        scale = rounding + budget
-        if expected.params.get("rounds_alone"):  # no rounding is shared, so the typical error is the measure
-            scale = scale - 6 * _column(expected, "rounding", part)
-        self._count += int(usable.sum())
-        self._total += float((outward / scale)[np.abs(outward) > half_ulp].sum())
-        if expected.params.get("rounds_once"):
-            if expected.param("rounds_product"):  # here the second centre stands for that rounding
-                budget = budget - FORMATS[expected.dtype].ulp(_column(expected, "partial", part))
-            self._outward += int((outward > half_ulp + budget).sum())
-            self._inward += int((-outward > half_ulp + budget).sum())
-
-    def score(self) -> float:
-        count, distinct = max(self._count, 1), self._expected.param("distinct")
-        average = self._total / count / (0.1 + 1.5 / math.sqrt(distinct))
-        # A float32 reduction that is rounded once has few elements on the wrong side, and as many each way.
-        chance = 5 * math.sqrt((self._outward + self._inward) / count / distinct)
-        return max(average, (self._outward - self._inward) / count / (0.01 + chance), key=abs)
-
-
-def _in_recorded_order(expected: Expected, found: Array) -> Array:
-    """`topk(sorted=False)` may give its values in any order."""
-    if not expected.params.get("unordered"):
+    def in_recorded_order(self, found: Array) -> Array:
         return found
-    axis, shape = expected.param("axis"), expected.param("shape")
-    ranks = centre_of(expected, slice(None)).reshape(shape).argsort(axis).argsort(axis)
-    return np.take_along_axis(np.sort(widen(found).reshape(shape), axis), ranks, axis)
+
+    def operand_error(self, profiles: frozenset[str]) -> float:
+        """e, or 0 if no profile that shortens operands applies."""
+        allowed = [error for profile, error in _OPERAND_ERRORS.items() if profile in profiles]
+        return max(allowed) if allowed and self.is_single_product else 0.0
+
+    def partial_size(self, part: slice) -> Array:
+        return column(required(self.partial_result, "partial"), part)
+
+    def centre_at(self, part: slice) -> Array:
+        return column(self.values if self.centre is None else self.centre, part)
+
+    def allowance(self, centre: Array, part: slice, profiles: frozenset[str]) -> Allowance:
+        size = np.abs(centre)
+        size[~np.isfinite(size)] = 0
+        flushed = _FLUSHED_SINGLE if self.unit > DOUBLE_UNIT else _FLUSHED_DOUBLE
+        budget = self.budget(size, part, profiles) + flushed
+        both_parts = math.sqrt(2) if centre.dtype.kind == "c" else 1  # each part of a complex number rounds
+        return Allowance(centre, self.FINAL_ULPS * both_parts * self.format.ulp(size + budget), budget)
+
+    def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        values = self.in_recorded_order(found[self.name]).reshape(-1)
+        scores = np.empty(values.size, np.float32)
+        gates = [BiasGate(self.distinct) for _ in range(1 if self.addend is None else 2)]  # one for each centre
+        for part in chunks(values.size):
+            got = widen(values[part])
+            allowances = [first := self.allowance(self.centre_at(part), part, profiles)]
+            shares = self._shares(got, first)
+            if self.addend is not None:
+                allowances.append(self.allowance(self._second_centre(got, first, part), part, profiles))
+                if not self.rounds_product:  # or else the budget has allowed for it already
+                    shares = np.minimum(shares, self._shares(got, allowances[1]))
+            counts_for_bias = np.isfinite(got) & np.isfinite(first.centre)
+            if sides := self.sides(part):
+                shares = np.minimum(shares, self._shares_of_sides(got, sides, part, profiles))
+                counts_for_bias &= widen(sides[0]) == widen(sides[1])
+            scores[part] = _as_told(shares, got, first)
+            for gate, allowance in zip(gates, allowances):
+                self._add_to_gate(gate, got, allowance, counts_for_bias, part)
+        bias = min((gate.score() for gate in gates), key=abs)  # a kernel keeps to one of the centres
+        return Scoring(scores, partial(self._describe_allowed, profiles), bias=bias)
+
+    def _shares(self, got: Array, allowance: Allowance) -> Array:
+        """(|y − r| − h·ulp) / b, so that the final rounding uses none of the budget."""
+        centre, rounding, budget = allowance
+        shares = np.maximum(np.abs(got - centre) - rounding, 0) / budget
+        not_finite = ~(np.isfinite(got) & np.isfinite(centre))
+        if not_finite.any():
+            shares[not_finite] = np.where(self._is_right_if_not_finite(got, allowance)[not_finite], 0, np.inf)
+        shares[np.isnan(shares)] = np.inf
+        return shares
+
+    def _is_right_if_not_finite(self, got: Array, allowance: Allowance) -> Array:
+        centre, largest = allowance.centre, self.format.largest
+        reach = np.abs(centre) + allowance.budget
+        if got.dtype.kind == "c":  # libraries disagree on which part of a complex result is NaN or infinite
+            return ~np.isfinite(got) & (~np.isfinite(centre) | (reach >= largest))
+        may_overflow = reach >= largest + self.format.ulp(np.array(largest)) / 2
+        overflowed = np.isinf(got) & (np.sign(got) == np.sign(centre))
+        return (np.isnan(got) & np.isnan(centre)) | (overflowed & may_overflow)
+
+    def _second_centre(self, got: Array, first: Allowance, part: slice) -> Array:
+        """A right kernel may round P to the output's dtype and then add the bias. This is the nearest such result."""
+        rounded, addend = self.format.round, column(required(self.addend, "addend"), part)
+        lowest = rounded(first.centre - addend - first.budget)
+        highest = rounded(first.centre - addend + first.budget)
+        return np.clip(rounded(got - addend), lowest, highest) + addend
+
+    def _shares_of_sides(
+        self, got: Array, sides: tuple[Array, Array, Array], part: slice, profiles: frozenset[str]
+    ) -> Array:
+        """Each side of a discontinuity is a centre too."""
+        low, high, between = widen(sides[0]), widen(sides[1]), sides[2]
+        shares = np.minimum(*(self._shares(got, self.allowance(side, part, profiles)) for side in (low, high)))
+        shares[between & (low.real <= got.real) & (got.real <= high.real)] = 0
+        return shares
+
+    def _add_to_gate(self, gate: BiasGate, got: Array, allowance: Allowance, counts: Array, part: slice) -> None:
+        centre, size = allowance.centre, np.abs(allowance.centre)
+        direction = (centre / size).conj()  # sign(r)
+        outward = np.where(counts & (size > 0), ((got - centre) * direction).real, 0)
+        half_ulp = self.format.ulp(size) / 2
+        gate.add_errors(outward, half_ulp, self.typical_error(allowance, part), int(counts.sum()))
+        if (budget := self.budget_before_one_rounding(allowance, part)) is not None:
+            gate.add_misroundings(outward, half_ulp + budget)
+
+    def _describe_allowed(self, profiles: frozenset[str], index: int) -> str:
+        part = slice(index, index + 1)
+        with np.errstate(all="ignore"):
+            centre, rounding, budget = self.allowance(self.centre_at(part), part, profiles)
+        return f"{(rounding + budget)[0]:.3g} from {centre[0]:.9g}" if np.isfinite(centre[0]) else "no difference"
 
 
-def judge_budget(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
-    values, form = _in_recorded_order(expected, found[expected.name]).reshape(-1), FORMATS[expected.dtype]
-    scores = np.empty(values.size, np.float32)
-    leans = [_Lean(expected) for _ in range(1 + ("addend" in expected.facts))]  # a kernel keeps to one centre
-    for part in chunks(values.size):
-        got, centre = widen(values[part]), centre_of(expected, part)
-        rounding, budget = allowance(expected, centre, part, leniency.profiles)
-        share = _scores(got, centre, rounding, budget, form)
-        centres = [(centre, rounding, budget)]
-        if "addend" in expected.facts:
-            second = _second_centre(expected, got, centre, budget, part)
-            centres.append((second, *allowance(expected, second, part, leniency.profiles)))
-            if not expected.param("rounds_product"):  # which would have allowed for it already
-                share = np.minimum(share, _scores(got, *centres[1], form))
-        usable = np.isfinite(got) & np.isfinite(centre)
-        if open_choice := sides(expected, part):
-            low, high, between = widen(open_choice[0]), widen(open_choice[1]), open_choice[2]
-            usable &= low == high
-            for side in (low, high):
-                share = np.minimum(share, _scores(got, side, *allowance(expected, side, part, leniency.profiles), form))
-            share[between & (low.real <= got.real) & (got.real <= high.real)] = 0
-        scores[part] = _as_told(share, got, centre, rounding + budget)
-        for lean, about in zip(leans, centres):
-            lean.add(got, *about, usable, part)
-    bias = min((lean.score() for lean in leans), key=abs)
-    return Finding(scores, partial(_describe_allowed, expected, leniency.profiles), bias=bias)
-
-
-def _describe_allowed(expected: Expected, profiles: frozenset[str], index: int) -> str:
-    part = slice(index, index + 1)
-    with np.errstate(all="ignore"):
-        centre = centre_of(expected, part)
-        rounding, budget = allowance(expected, centre, part, profiles)
-    return f"{(rounding + budget)[0]:.3g} from {centre[0]:.9g}" if np.isfinite(centre[0]) else "no difference"
+def _as_told(shares: Array, got: Array, allowance: Allowance) -> Array:
+    """A wrong element's score is what its message tells: |y − r| / (h·ulp + b)."""
+    wrong = shares > 1
+    if not wrong.any():
+        return shares
+    told = np.abs(got - allowance.centre) / (allowance.rounding + allowance.budget)
+    told = np.maximum(np.nan_to_num(told, nan=np.inf, posinf=np.inf), _JUST_ABOVE_1)
+    return np.where(wrong & np.isfinite(shares), told, shares)

@@ -1,10 +1,12 @@
-"""Equality, with the sign of zero. Any NaN matches any other."""
+"""The `exact` rule: equality, with the sign of zero. Any NaN matches any other."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
-from .base import Array, Expected, Finding, Leniency, as_scores, chunks, is_inexact, sides, widen
+from .base import Scoring, TwoSided, as_scores, param
+from .formats import Array, chunks, is_inexact, widen
 
 
 def same(left: Array, right: Array, inexact: bool, any_zero: bool = False) -> Array:
@@ -21,16 +23,22 @@ def same(left: Array, right: Array, inexact: bool, any_zero: bool = False) -> Ar
     return equal | (np.isnan(left) & np.isnan(right))
 
 
-def judge_exact(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
-    wanted, got = expected.values.reshape(-1), found[expected.name].reshape(-1)
-    inexact, any_zero = is_inexact(expected.dtype), expected.params.get("any_zero", False)
-    scores = np.zeros(wanted.size, np.float32)
-    for part in chunks(wanted.size):
-        right = same(wanted[part], got[part], inexact, any_zero)
-        if open_choice := sides(expected, part):
-            low, high, between = open_choice
-            right |= same(low, got[part], inexact, any_zero) | same(high, got[part], inexact, any_zero)
-            right |= between & (low <= got[part]) & (got[part] <= high)
-        if not right.all():
-            scores[part] = as_scores(~right)
-    return Finding(scores)
+@dataclass(kw_only=True)
+class Exact(TwoSided):
+    any_zero: bool = param("any_zero", False)  # +0 and -0 are both right: the op chose between equal values
+
+    def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        wanted, got = self.values.reshape(-1), found[self.name].reshape(-1)
+        scores = np.zeros(wanted.size, np.float32)
+        for part in chunks(wanted.size):
+            right = self._same(wanted[part], got[part])
+            if sides := self.sides(part):
+                low, high, between = sides
+                right |= self._same(low, got[part]) | self._same(high, got[part])
+                right |= between & (low <= got[part]) & (got[part] <= high)
+            if not right.all():
+                scores[part] = as_scores(~right)
+        return Scoring(scores)
+
+    def _same(self, wanted: Array, got: Array) -> Array:
+        return same(wanted, got, is_inexact(self.dtype), self.any_zero)

@@ -1,10 +1,46 @@
-"""Matrix decompositions. Their vectors have arbitrary signs, so they are judged by what they must satisfy."""
+"""The `factors` rule. A decomposition's vectors have arbitrary signs, so they are judged by what they must satisfy."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from .base import FORMATS, Array, Expected, Finding, Leniency, as_scores, widen
+from .base import Expected, Scoring, as_scores, fact, param, required
+from .formats import FORMATS, Array, widen
+
+# A backward-stable routine leaves a residual of a few eps for each row. Both were set against OpInfo's samples.
+_EPS_PER_ROW = 16
+_FEWEST_ROWS = 4
+_SMALLEST_NORM = 2.0**-1000  # so that a zero matrix divides
+
+
+@dataclass(kw_only=True)
+class Factors(Expected):
+    READS_SIBLINGS: ClassVar[bool] = True
+    HAS_BUDGET: ClassVar[bool] = True
+
+    kind: str = param("kind")  # a key of _RESIDUALS, or "spectrum" for the eigenvalues of a general matrix
+    factor_names: list[str] | None = param("factors", None)  # the siblings, in the order that the residual takes
+    matrix: Array = fact("matrix")  # A, the input
+    condition: Array | None = fact("condition", None)  # κ: for a spectrum, that of the eigenvectors
+
+    def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        matrix, got = widen(self.matrix), widen(found[self.name])
+        norm = np.maximum(np.linalg.norm(matrix, axis=(-2, -1)), _SMALLEST_NORM)  # ‖A‖
+        rows = max(*matrix.shape[-2:], _FEWEST_ROWS)  # m
+        budget = _EPS_PER_ROW * FORMATS[self.dtype].eps * rows  # 16·eps·m
+        if self.kind == "spectrum":
+            wrong = _unmatched(widen(self.values), got, budget * norm * required(self.condition, "condition"))
+            return Scoring(as_scores(wrong), lambda index: "the recorded eigenvalues, in any order")
+        factors = [widen(found[name]) for name in required(self.factor_names, "factors")]
+        residual = _RESIDUALS[self.kind](matrix, norm, *factors)  # type: ignore[operator]
+        by_matrix = np.nan_to_num(residual / budget, nan=np.inf)
+        return Scoring(
+            np.broadcast_to(by_matrix[..., None, None], got.shape).astype(np.float32).reshape(-1),
+            lambda index: f"any signs, and a relative residual of {budget:.3g}",
+            problem="belong to factors that do not rebuild the matrix, or are not normalised",
+        )
 
 
 def _adjoint(matrix: Array) -> Array:
@@ -19,27 +55,27 @@ def _off_orthonormal(columns: Array) -> Array:
     return _largest(_adjoint(columns) @ columns - np.eye(columns.shape[-1]))
 
 
-def _svd(matrix: Array, scale: Array, u: Array, s: Array, vh: Array) -> Array:
+def _svd(matrix: Array, norm: Array, u: Array, s: Array, vh: Array) -> Array:
     rank = s.shape[-1]
-    residual = _largest((u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :] - matrix) / scale
+    residual = _largest((u[..., :rank] * s[..., None, :]) @ vh[..., :rank, :] - matrix) / norm
     return np.maximum(residual, np.maximum(_off_orthonormal(u), _off_orthonormal(_adjoint(vh))))
 
 
-def _svd_with_v(matrix: Array, scale: Array, u: Array, s: Array, v: Array) -> Array:
-    return _svd(matrix, scale, u, s, _adjoint(v))
+def _svd_with_v(matrix: Array, norm: Array, u: Array, s: Array, v: Array) -> Array:
+    return _svd(matrix, norm, u, s, _adjoint(v))
 
 
-def _eig(matrix: Array, scale: Array, values: Array, vectors: Array) -> Array:
-    residual = _largest(matrix @ vectors - vectors * values[..., None, :]) / scale
+def _eig(matrix: Array, norm: Array, values: Array, vectors: Array) -> Array:
+    residual = _largest(matrix @ vectors - vectors * values[..., None, :]) / norm
     return np.maximum(residual, np.abs(np.linalg.norm(vectors, axis=-2) - 1).max(axis=-1, initial=0.0))
 
 
-def _eigh(matrix: Array, scale: Array, values: Array, vectors: Array) -> Array:
-    return np.maximum(_eig(matrix, scale, values, vectors), _off_orthonormal(vectors))
+def _eigh(matrix: Array, norm: Array, values: Array, vectors: Array) -> Array:
+    return np.maximum(_eig(matrix, norm, values, vectors), _off_orthonormal(vectors))
 
 
-def _qr(matrix: Array, scale: Array, q: Array, r: Array) -> Array:
-    residual = np.maximum(_largest(q @ r - matrix), _largest(np.tril(r, -1))) / scale
+def _qr(matrix: Array, norm: Array, q: Array, r: Array) -> Array:
+    residual = np.maximum(_largest(q @ r - matrix), _largest(np.tril(r, -1))) / norm
     return np.maximum(residual, _off_orthonormal(q))
 
 
@@ -57,20 +93,3 @@ def _unmatched(wanted: Array, got: Array, allowed: Array) -> Array:
             wrong[row, index] = not distances[index, nearest] <= allowed.reshape(-1)[row]
             distances[:, nearest] = np.inf
     return wrong
-
-
-def judge_factors(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
-    matrix, got = widen(expected.fact("matrix")), widen(found[expected.name])
-    scale = np.maximum(np.linalg.norm(matrix, axis=(-2, -1)), 2.0**-1000)
-    budget = 16 * FORMATS[expected.dtype].eps * max(*matrix.shape[-2:], 4)
-    if expected.param("kind") == "spectrum":
-        wrong = _unmatched(widen(expected.values), got, budget * scale * expected.fact("condition"))
-        return Finding(as_scores(wrong), lambda index: "the recorded eigenvalues, in any order")
-    factors = [widen(found[name]) for name in expected.param("factors")]
-    residual = _RESIDUALS[expected.param("kind")](matrix, scale, *factors)  # type: ignore[operator]
-    scores = np.broadcast_to(np.nan_to_num(residual / budget, nan=np.inf)[..., None, None], got.shape)
-    return Finding(
-        scores.astype(np.float32).reshape(-1),
-        lambda index: f"any signs, and a relative residual of {budget:.3g}",
-        problem="belong to factors that do not rebuild the matrix, or are not normalised",
-    )

@@ -1,83 +1,100 @@
-"""Results that depend on which of several equal keys an op picks: sort, topk, median and their kin."""
+"""The `ties` rule: results that depend on which of several equal keys an op picks, as sort, topk and median do."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
-from .base import Array, Expected, Finding, Leniency, as_scores, is_inexact, widen
-from .exact import judge_exact, same
+from .base import Expected, Scoring, as_scores, fact, param, required
+from .exact import Exact, same
+from .formats import Array, is_inexact, widen
 
 
-def judge_ties(expected: Expected, found: Mapping[str, Array], leniency: Leniency) -> Finding:
-    if expected.param("promised") and "any_tie" not in leniency.profiles:
-        return judge_exact(expected, found, leniency)
-    if expected.param("role") == "values":
-        return _judge_values(expected, found)
-    return _judge_indices(expected, found[expected.name])
+@dataclass(kw_only=True)
+class Ties(Expected):
+    READS_SIBLINGS: ClassVar[bool] = True
 
+    role: str = param("role")  # this tensor is the selection's "values" or its "indices"
+    axis: int = param("axis")  # along which the keys compete
+    shape: list[int] = param("shape")  # the tensor's, with that axis put back if it was reduced
+    is_unordered: bool = param("unordered")  # sorted=False: the picks may come in any order
+    is_scan: bool = param("scan")  # cummax or cummin
+    is_promised: bool = param("promised")  # PyTorch fixes which tie wins
+    any_zero: bool = param("any_zero", False)  # as in Exact
+    indices_name: str | None = param("indices", None)  # for values: the sibling that holds their indices
+    keys: Array | None = fact("keys", None)  # what was sorted or searched; kept if the call returns indices
+    slack: Array | None = fact("slack", None)  # how far rounding may have moved each key, if they were computed
 
-def _along_axis(expected: Expected, values: Array) -> Array:
-    """With the reduced axis put back."""
-    return values.reshape(expected.param("shape"))
+    def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        if self.is_promised and "any_tie" not in profiles:
+            exact = Exact(name=self.name, dtype=self.dtype, values=self.values, any_zero=self.any_zero)
+            return exact.judge(found, profiles)
+        return self._judge_values(found) if self.role == "values" else self._judge_indices(found[self.name])
 
-
-def _pick(expected: Expected, indices: Array) -> tuple[Array, Array]:
-    """The keys that indices point at, and which indices point outside the axis."""
-    keys, axis = expected.fact("keys"), expected.param("axis")
-    outside = (indices < 0) | (indices >= keys.shape[axis])
-    picked = np.take_along_axis(keys, np.where(outside, 0, indices), axis)
-    return widen(picked) if is_inexact(keys.dtype.name) else picked, outside
-
-
-def _differ(expected: Expected, wanted: Array, got: Array) -> Array:
-    if expected.param("unordered"):
-        wanted, got = np.sort(wanted, expected.param("axis")), np.sort(got, expected.param("axis"))
-    return ~same(wanted, got, wanted.dtype.kind == "f", any_zero=True)
-
-
-def _too_far(expected: Expected, *picks: tuple[Array, Array]) -> Array:
-    """For keys that were computed, each of which rounding may have moved by its slack."""
-    axis, sides = expected.param("axis"), []
-    for keys, indices in picks:
-        slack = widen(np.take_along_axis(expected.fact("slack"), indices, axis))
-        order = np.argsort(keys, axis)
-        sides.append(
-            [np.take_along_axis(it, order, axis) if expected.param("unordered") else it for it in (keys, slack)]
+    def _judge_indices(self, found: Array) -> Scoring:
+        """Each must point at a key equal to the one that the recorded index points at."""
+        indices, recorded = found.reshape(self.shape), self.values.reshape(self.shape)
+        outside = self._is_outside(indices)
+        inside = np.where(outside, 0, indices)
+        if self.slack is None:
+            other_key = self._differ(self._keys_at(recorded), self._keys_at(inside))
+        else:
+            other_key = self._beyond_slack(recorded, inside)
+        impossible = self._points_ahead(indices) if self.is_scan else self._repeats(indices)
+        return Scoring(
+            as_scores(outside | other_key | impossible), lambda index: "any index of an equal key, each once"
         )
-    (wanted, its_slack), (got, other_slack) = sides
-    return ~(same(wanted, got, inexact=True, any_zero=True) | (np.abs(got - wanted) <= its_slack + other_slack))
 
-
-def _judge_indices(expected: Expected, found: Array) -> Finding:
-    indices, axis = _along_axis(expected, found), expected.param("axis")
-    got, outside = _pick(expected, indices)
-    recorded = _along_axis(expected, expected.values)
-    wanted = _pick(expected, recorded)[0]
-    if "slack" in expected.facts:
-        wrong = outside | _too_far(expected, (wanted, recorded), (got, np.where(outside, 0, indices)))
-    else:
-        wrong = outside | _differ(expected, wanted, got)
-    if expected.param("scan"):
-        steps = np.arange(indices.shape[axis]).reshape(-1, *[1] * (indices.ndim - axis - 1))
-        wrong |= indices > steps
-    else:
-        order = np.argsort(indices, axis, kind="stable")
-        repeated = np.zeros(indices.shape, bool)
-        later = np.delete(order, 0, axis)
-        np.put_along_axis(repeated, later, np.diff(np.take_along_axis(indices, order, axis), axis=axis) == 0, axis)
-        wrong |= repeated
-    return Finding(as_scores(wrong), lambda index: "any index of an equal key, each once")
-
-
-def _judge_values(expected: Expected, found: Mapping[str, Array]) -> Finding:
-    inexact = is_inexact(expected.dtype)
-    wanted, got = (_along_axis(expected, values) for values in (expected.values, found[expected.name]))
-    if inexact:
-        wanted, got = widen(wanted), widen(got)
-    wrong = _differ(expected, wanted, got)
-    problem = ""
-    if not wrong.any() and (partner := expected.params.get("indices")):
-        picked, outside = _pick(expected, _along_axis(expected, found[partner]))
+    def _judge_values(self, found: Mapping[str, Array]) -> Scoring:
+        """They must be the recorded ones, and the very keys that the kernel's own indices point at."""
+        inexact = is_inexact(self.dtype)
+        wanted, got = self.values.reshape(self.shape), found[self.name].reshape(self.shape)
+        if inexact:
+            wanted, got = widen(wanted), widen(got)
+        wrong = self._differ(wanted, got)
+        if wrong.any() or not self.indices_name:
+            return Scoring(as_scores(wrong))
+        indices = found[self.indices_name].reshape(self.shape)
+        outside = self._is_outside(indices)  # the indices' own verdict blames those
+        picked = self._keys_at(np.where(outside, 0, indices))
         wrong = ~outside & ~same(picked, got, inexact, any_zero=True)
-        problem = f"are not the keys that {partner} points at"
-    return Finding(as_scores(wrong), problem=problem)
+        return Scoring(as_scores(wrong), problem=f"are not the keys that {self.indices_name} points at")
+
+    def _is_outside(self, indices: Array) -> Array:
+        return (indices < 0) | (indices >= required(self.keys, "keys").shape[self.axis])
+
+    def _keys_at(self, indices: Array) -> Array:
+        picked = np.take_along_axis(required(self.keys, "keys"), indices, self.axis)
+        return widen(picked) if is_inexact(picked.dtype.name) else picked
+
+    def _differ(self, wanted: Array, got: Array) -> Array:
+        if self.is_unordered:
+            wanted, got = np.sort(wanted, self.axis), np.sort(got, self.axis)
+        return ~same(wanted, got, wanted.dtype.kind == "f", any_zero=True)
+
+    def _beyond_slack(self, recorded: Array, indices: Array) -> Array:
+        """Computed keys that lie within rounding of each other count as ties."""
+        wanted, wanted_slack = self._keys_and_slack(recorded)
+        got, got_slack = self._keys_and_slack(indices)
+        is_near = np.abs(got - wanted) <= wanted_slack + got_slack
+        return ~(same(wanted, got, inexact=True, any_zero=True) | is_near)
+
+    def _keys_and_slack(self, indices: Array) -> tuple[Array, Array]:
+        if self.is_unordered:
+            indices = np.take_along_axis(indices, np.argsort(self._keys_at(indices), self.axis), self.axis)
+        return self._keys_at(indices), widen(np.take_along_axis(required(self.slack, "slack"), indices, self.axis))
+
+    def _points_ahead(self, indices: Array) -> Array:
+        """A scan has seen only the keys up to its own position."""
+        later_axes = indices.ndim - self.axis - 1
+        positions = np.arange(indices.shape[self.axis]).reshape(-1, *[1] * later_axes)
+        return indices > positions
+
+    def _repeats(self, indices: Array) -> Array:
+        """Marks each use of an index but the first."""
+        order = np.argsort(indices, self.axis, kind="stable")
+        equals_previous = np.diff(np.take_along_axis(indices, order, self.axis), axis=self.axis) == 0
+        repeated = np.zeros(indices.shape, bool)
+        np.put_along_axis(repeated, np.delete(order, 0, self.axis), equals_previous, self.axis)
+        return repeated

@@ -1,16 +1,23 @@
-"""The devices that a case can run on. A new one is a subclass of Device, and a line here."""
+"""One file for each device, named as `--device` names it. Each sets DEVICE to its class."""
 
 import importlib
 
-from goldens.errors import check_keys
-from goldens.execution.devices.base import Device
-
-_CLASSES = {"cpu": "base.Device", "cuda": "cuda.Cuda", "npu": "npu.Npu"}
-
-__all__ = ["Device", "open_device"]
+from goldens.errors import GoldensError, describe
+from goldens.execution.device import Device
+from goldens.model.device_names import added_devices, built_in_devices, check_device
 
 
 def open_device(name: str, card: int = 0) -> Device:
-    check_keys([name], _CLASSES, "device")
-    module, _, kind = _CLASSES[name].partition(".")
-    return getattr(importlib.import_module(f"{__name__}.{module}"), kind)(card)
+    check_device(name)
+    if name in built_in_devices():
+        return importlib.import_module(f"{__name__}.{name}").DEVICE(card)
+    point = added_devices()[name]
+    try:
+        kind = point.load()
+    except Exception as error:
+        raise GoldensError(
+            f"the device {name} does not load from {point.value} ({describe(error, 400)}); reinstall its package"
+        ) from None
+    if getattr(kind, "name", None) != name:
+        raise GoldensError(f"{point.value} is no device called {name}; make it a Device with name = '{name}'")
+    return kind(card)

@@ -2,8 +2,8 @@
 
 import torch
 
-from goldens.execution.devices.accelerator import Accelerator
-from goldens.execution.devices.base import Switch, attribute_switch
+from goldens.execution.accelerator import Accelerator
+from goldens.execution.device import Switch, attribute_switch
 from goldens.model.npu import NpuOptions
 
 _FAULTS = ("CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_", "CUSOLVER_STATUS_")
@@ -36,3 +36,6 @@ class Cuda(Accelerator):
 
     def is_usable_after(self, error: BaseException) -> bool:
         return not self.is_fault(error)
+
+
+DEVICE = Cuda

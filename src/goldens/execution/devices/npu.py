@@ -4,8 +4,6 @@ import importlib
 import importlib.util
 import os
 import re
-import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,9 @@ from typing import Any
 import torch
 
 from goldens.errors import GoldensError, describe
-from goldens.execution.devices import activity
-from goldens.execution.devices.accelerator import Accelerator
-from goldens.execution.devices.base import Switch, attribute_switch
+from goldens.execution.accelerator import Accelerator
+from goldens.execution.device import Switch, attribute_switch
+from goldens.execution.tracing import activity, internals
 from goldens.model.npu import BASE_FORMATS, FORMATS, NpuOptions, chip_matches, format_name
 
 _FALLBACK = re.compile(r"fall ?back to run on the CPU|CPU fallback is (dis|allow)|kernel is running on CPU")
@@ -35,12 +33,6 @@ _BACKEND_PACKAGES = {
     "npu": "the npu backend needs the torchair and protobuf packages",
     "npugraph_ex": "the npugraph_ex backend needs the torchair and protobuf packages",
 }
-
-
-def custom_operator(name: str) -> Callable[..., Any] | None:
-    torch_npu = sys.modules.get("torch_npu")
-    registered = {op.partition(".")[0] for op in torch._C._dispatch_get_all_op_names()}
-    return getattr(torch_npu, name, None) if f"npu::{name}" in registered else None
 
 
 def _import_torch_npu() -> Any:
@@ -169,7 +161,7 @@ class Npu(Accelerator):
         if backend == "inductor":
             importlib.import_module("torch_npu._inductor")
         elif backend == "npu":
-            compiler = torch._dynamo.backends.registry.lookup_backend(backend)
+            compiler = internals.compiler_named(backend)
             if "eager" in getattr(compiler, "__name__", ""):
                 raise ModuleNotFoundError("this torch_npu was built without torchair, and would run graphs eagerly")
 
@@ -194,3 +186,6 @@ class Npu(Accelerator):
 def _takes_format(tensor: torch.Tensor) -> bool:
     """A scalar has no layout to choose."""
     return tensor.ndim > 0
+
+
+DEVICE = Npu

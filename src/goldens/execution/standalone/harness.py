@@ -38,7 +38,7 @@ COULD_NOT_CHECK = 2
 Spelling = Callable[[Any, Mapping[str, torch.Tensor]], Any]
 
 
-class Recorded(Golden):
+class DataFile(Golden):
     """A call's data file. Its digests are made anew, since the library that first made them may be absent."""
 
     def __init__(self, file: str) -> None:
@@ -98,10 +98,10 @@ class Repro:
 
     def warm_up(self, file: str, op: Any, spelling: Spelling) -> None:
         """An earlier call, made only for what it leaves compiled."""
-        self._judge(Recorded(file), op, spelling)
+        self._judge(DataFile(file), op, spelling)
 
     def check(self, file: str, op: Any, spelling: Spelling) -> int:
-        recorded = Recorded(file)
+        recorded = DataFile(file)
         print(f"torch {torch.__version__} on {self.device}; recorded with torch {recorded.meta.environment['torch']}")
         then, now = identifying(recorded.about["environment"]), identifying(self._device.environment())
         if then and (differences := describe_versions(then, now)):
@@ -113,7 +113,7 @@ class Repro:
         print(*filter(None, [result.message, *explanations, *result.notes, verdict]), sep="\n")
         return code
 
-    def _judge(self, recorded: Recorded, op: Any, spelling: Spelling) -> Result:
+    def _judge(self, recorded: DataFile, op: Any, spelling: Spelling) -> Result:
         subject = op if isinstance(op, Subject) else user_code.as_subject(op)
         call, about = recorded.meta.call, recorded.about
         options, leniency = msgspec.convert(about["npu"], NpuOptions), msgspec.convert(about["leniency"], Leniency)

@@ -1,0 +1,58 @@
+"""The table of rules. docs/verdicts.md gives their formulas, and this says where the code of each is.
+
+A rule has a record: a dataclass with what a golden keeps for it, whose method `judge` gives the verdict. Its deriving
+module has a function `derive`, which makes that record at recording. Both are named here and not imported, since a
+manifest needs only the versions, and a node never loads the deriving code.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from goldens.errors import Stale
+
+if TYPE_CHECKING:
+    from goldens.compare.rules.base import Expected
+
+
+class Rule(NamedTuple):
+    name: str
+    version: int
+    record: str
+    derived_in: str | None  # None once a newer version has taken over: a released one must still replay
+
+
+# At recording, each tensor goes to the first rule that takes it.
+RULES = (
+    Rule("ties", 1, record="compare.rules.ties.Ties", derived_in="execution.deriving.ties"),
+    Rule("exact", 1, record="compare.rules.exact.Exact", derived_in="execution.deriving.exact"),
+    Rule("factors", 1, record="compare.rules.factors.Factors", derived_in="execution.deriving.factors"),
+    Rule("sum", 1, record="compare.rules.sum.Sum", derived_in="execution.deriving.sum"),
+    Rule("calibrated", 1, record="compare.rules.calibrated.Calibrated", derived_in="execution.deriving.calibrated"),
+)
+
+_PACKAGE = __name__.partition(".")[0]  # a repro folder has its own name for it
+
+
+def find_rule(name: str, version: int) -> Rule:
+    for rule in RULES:
+        if (rule.name, rule.version) == (name, version):
+            return rule
+    raise Stale(f"the golden needs rule {name} version {version}; upgrade goldens")
+
+
+def is_outdated(name: str, version: int) -> bool:
+    """`record` upgrades a golden with such a rule."""
+    return any(rule.name == name and rule.version > version for rule in RULES)
+
+
+def rule_of(expected: "Expected") -> Rule:
+    return next(rule for rule in RULES if record_of(rule) is type(expected))
+
+
+def record_of(rule: Rule) -> "type[Expected]":
+    module, _, name = rule.record.rpartition(".")
+    return getattr(importlib.import_module(f"{_PACKAGE}.{module}"), name)
+
+
+def derivers() -> list[Any]:
+    return [importlib.import_module(f"{_PACKAGE}.{rule.derived_in}").derive for rule in RULES if rule.derived_in]

@@ -1,0 +1,84 @@
+"""Suites from what users already have. A child process finds the calls; this files them in the store."""
+
+import subprocess
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from goldens.errors import GoldensError
+from goldens.model.harvesting import FINDS_FILE, CaptureOrder, Find, Found, LeftOut, Note, OpInfoOrder
+from goldens.store.store import Store, check_name, input_file
+from goldens.store.writer import Writer
+from goldens.suites.catalog import suite_files
+from goldens.workers.process import module_command, torch_variables
+
+find_decoder = msgspec.json.Decoder(Find)
+
+
+@dataclass
+class Harvest:
+    file: Path
+    cases: int = 0
+    ops: set[str] = field(default_factory=set)
+    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    left_out_ops: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    notes: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
+    exit_code: int = 0
+
+    def by_op(self, kind: str) -> list[str]:
+        return [", ".join(f"{op} ({count})" for op, count in sorted(self.left_out_ops[kind].items()))]
+
+
+def suite_path(store: Store, suite: str, force: bool) -> Path:
+    name = f"cases/{check_name(suite, 'suite')}.toml"
+    for other, file in suite_files(store).items():
+        if other.casefold() == suite.casefold() and not (force and file == name):
+            remedy = "choose another name" + ", or replace it with --force" * (file == name)
+            raise GoldensError(f"{store.label(file)} exists; {remedy}")
+    return store.path / name
+
+
+def start_source(module: str, order: CaptureOrder | OpInfoOrder) -> "subprocess.Popen[bytes]":
+    command = module_command(module, msgspec.json.encode(order).decode())
+    return subprocess.Popen(command, env={**torch_variables(), "CUDA_VISIBLE_DEVICES": ""})
+
+
+def finds(folder: Path) -> Iterator[Find]:
+    with suppress(FileNotFoundError), (folder / FINDS_FILE).open("rb") as file:
+        yield from (find_decoder.decode(line) for line in file if line.endswith(b"\n"))
+
+
+def file_away(writer: Writer, harvest: Harvest, folders: Sequence[Path], origin: str) -> None:
+    found: list[tuple[Found, Path]] = []
+    left_out: list[LeftOut] = []
+    for folder in folders:
+        for find in finds(folder):
+            if isinstance(find, Found):
+                found.append((find, folder))
+            elif isinstance(find, LeftOut):
+                left_out.append(find)
+            elif isinstance(find, Note):
+                if find.is_error:
+                    raise GoldensError(find.text)
+                harvest.notes.append(find.text)
+    kept: dict[str, Found] = {}
+    stored: set[str] = set()
+    for case, folder in sorted(found, key=lambda pair: pair[0].name):
+        if (twin := kept.setdefault(case.hash, case)) is not case:
+            left_out.append(LeftOut("a repeat", case.op, case.name, f"the same call as {twin.name}"))
+            continue
+        for digest in set(case.inputs) - stored:
+            writer.write(input_file(digest), (folder / f"{digest}.h5").read_bytes())
+            stored.add(digest)
+    for item in left_out:
+        harvest.left_out[item.kind].append(f"{item.what}: {item.reason}")
+        harvest.left_out_ops[item.kind][item.op] += 1
+    harvest.cases, harvest.ops = len(kept), {case.op for case in kept.values()}
+    if kept:
+        text = "# " + "".join(filter(str.isprintable, origin)) + ".\n\n" + "".join(case.table for case in kept.values())
+        writer.write(f"cases/{harvest.file.name}", text.encode())

@@ -1,0 +1,42 @@
+"""r, the centre of a budget, and the output that is recorded beside it."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from goldens.arrays.content import Array, fast_digest
+from goldens.execution.deriving import storing
+from goldens.execution.deriving.evidence import Evidence
+from goldens.execution.tracing.rerun import Rerun, working
+
+_MOST_DISTINCT = 2500  # so that the bias gate's allowance for chance stays at 0.03 or more. Tuned.
+_SAMPLED_VALUES = 1 << 16
+
+
+class Centred(NamedTuple):
+    values: Array  # the output by the case's reference, which `show`, `diff` and tolerances use
+    centre: Array | None  # None if those very values are r
+
+
+def centred(evidence: Evidence, name: str, centre: Array) -> Centred:
+    dtype = evidence.dtype_of(name)
+    if evidence.reference == "native":
+        values = evidence.natives[name]
+    elif evidence.reference == "float32":
+        values = storing.round_to(Rerun(evidence.trace, working).arrays({name: evidence.refs[name]})[name], dtype)
+    else:
+        values = storing.round_to(centre, dtype)
+    stored = storing.as_centre(centre, dtype)
+    is_the_output = stored.dtype == values.dtype and fast_digest(stored) == fast_digest(values)
+    return Centred(values, None if is_the_output else stored)
+
+
+def distinct_values(centre: Array) -> int:
+    """N: how many independent roundings the bias gate may count on. Equal values round alike, and count as one."""
+    sample = storing.sample(centre.reshape(-1), _SAMPLED_VALUES)
+    sizes = np.abs(sample[np.isfinite(sample) & (sample != 0)])
+    if not sizes.size:
+        return 1
+    counts = np.unique(sizes, return_counts=True)[1].astype(np.float64)
+    effective = counts.sum() ** 2 / (counts**2).sum()  # Kish's effective sample size
+    return min(_MOST_DISTINCT, round(effective))

@@ -1,0 +1,102 @@
+"""Deriving the `factors` rule: decompositions whose vectors have arbitrary signs."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from goldens.arrays.content import Array
+from goldens.compare.rules.factors import Factors
+from goldens.execution.deriving.evidence import Evidence
+from goldens.execution.tensors import to_array
+from goldens.execution.tracing.rerun import Arguments, Precision, Rerun, run_step, wide
+from goldens.execution.tracing.trace import Ref, Step, Trace
+
+_MOST_CONDITION = 1e3  # a defective matrix has no bound, and would pass anything
+# For each op: its kind, and for each output the axis that counts its vectors, or None where it holds values.
+_DECOMPOSITIONS: dict[str, tuple[str, tuple[int | None, ...]]] = {
+    "_linalg_svd": ("svd", (-1, None, -2)),
+    "_linalg_eigh": ("eigh", (None, -1)),
+    "linalg_eig": ("eig", (None, -1)),
+    "linalg_qr": ("qr", (-1, -2)),
+    "_linalg_eigvals": ("eig", (None,)),
+    "linalg_eigvals": ("eig", (None,)),
+}
+
+
+def derive(evidence: Evidence, names: list[str]) -> Iterator[Factors]:
+    """For a decomposition's own vectors when all its factors are returned, and for unordered eigenvalues."""
+    for name in names:
+        steps = evidence.steps_behind(name)
+        if steps and steps[-1].name in _DECOMPOSITIONS:
+            yield from filter(None, [_record(evidence, name, steps[-1])])
+
+
+def _record(evidence: Evidence, name: str, step: Step) -> Factors | None:
+    refs, (kind, vector_axes) = evidence.refs, _DECOMPOSITIONS[step.name]
+    names = [_name_of(refs, output) for output in step.outputs]
+    if name not in names or sorted(refs[name].shape) != sorted(step.results[names.index(name)].shape):
+        return None  # it is only a part of a factor
+    matrix = Rerun(evidence.trace, wide).run(evidence.trace.in_mask(step.upstream)).view(step.inputs[0])
+    record = partial(Factors, name=name, dtype=evidence.dtype_of(name), values=evidence.natives[name])
+    if vector_axes[names.index(name)] is None:
+        if kind != "eig":
+            return None  # singular values and a Hermitian matrix's eigenvalues come in order, and are calibrated
+        return record(kind="spectrum", matrix=to_array(matrix).copy(), condition=_condition(matrix))
+    factor_names = [it for it in names if it]
+    returned = [refs[it] for it in factor_names]
+    if _returns_v(returned, step):
+        kind, returned = "svd_with_v", returned[:2] + step.results[2:]
+    if returned != step.outputs:
+        return None
+    if kind == "eigh":
+        matrix = _hermitian(matrix, step.arg("UPLO"))
+    return record(kind=kind, factor_names=factor_names, matrix=to_array(matrix).copy())
+
+
+def _name_of(refs: Mapping[str, Ref], output: Ref | None) -> str | None:
+    return next((name for name, ref in refs.items() if output and ref.storage == output.storage), None)
+
+
+def _condition(matrix: torch.Tensor) -> Array:
+    """κ of Bauer and Fike's bound: an eigenvalue moves by at most that many times the matrix's error."""
+    condition = torch.linalg.cond(torch.linalg.eig(matrix)[1])
+    return to_array(condition.nan_to_num(_MOST_CONDITION).clamp(1, _MOST_CONDITION)).copy()
+
+
+def _returns_v(returned: list[Ref], step: Step) -> bool:
+    """torch.svd gives V, where the step and torch.linalg.svd give its adjoint."""
+    if len(returned) != 3 or returned[2] == step.outputs[2]:
+        return False
+    return returned[2].shape[-2:] == step.results[2].shape[-2:][::-1]
+
+
+def _hermitian(matrix: torch.Tensor, triangle: str) -> torch.Tensor:
+    """eigh reads only one triangle."""
+    half = matrix.tril(-1) if triangle.upper() == "L" else matrix.triu(1)
+    return half + half.mH + torch.diag_embed(matrix.diagonal(dim1=-2, dim2=-1).real)
+
+
+def resigned_runs(trace: Trace, refs: Mapping[str, Ref], precision: Precision) -> Iterator[dict[str, Array]]:
+    """Results with other, equally right, signs for the vectors."""
+
+    def resigning(vectors: int, step: Step, args: Arguments) -> Any:
+        result = run_step(step, args)
+        for output, axis in zip(result, _DECOMPOSITIONS[step.name][1]) if _has_vectors(step) else ():
+            if axis is not None and output.ndim > 1:
+                output.narrow(axis, 0, min(vectors, output.shape[axis])).neg_()
+        return result
+
+    if any(map(_has_vectors, trace.behind(refs.values()))):
+        for vectors in (1, np.iinfo(np.int32).max):
+            yield Rerun(trace, precision, partial(resigning, vectors)).arrays(refs)
+
+
+def decomposes(trace: Trace) -> bool:
+    return any(map(_has_vectors, trace.steps))
+
+
+def _has_vectors(step: Step) -> bool:
+    return step.name in _DECOMPOSITIONS and len(step.outputs) > 1 and step.arg("mode") != "r"

@@ -1,0 +1,117 @@
+"""Deriving the `sum` rule: tensors whose elements are those of one sum, or one matrix product, of known terms."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from goldens.arrays.content import Array
+from goldens.compare.rules.formats import DOUBLE_UNIT, SINGLE_UNIT
+from goldens.compare.rules.sum import Sum
+from goldens.execution.deriving import centring, sides, storing, summing, terms
+from goldens.execution.deriving.evidence import Evidence
+from goldens.execution.tensors import to_array
+from goldens.execution.tracing import aten
+from goldens.execution.tracing.rerun import Arguments, Rerun, run_step, wide
+from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, inexact_steps
+
+_ONLY_COPY = ("clone", "copy", "_to_copy", "cat", "stack")
+_NUMBERING_OFFSET = 2.0**30 + 1 / math.pi  # no narrower dtype holds such a number, so data is not mistaken for one
+_NUMBERING_ERROR = 1e-5  # above float64's spacing at that size
+
+
+def derive(evidence: Evidence, names: list[str]) -> Iterator[Sum]:
+    for name in names:
+        ref = evidence.refs[name]
+        step = _the_one_sum(evidence.steps_behind(name), ref)
+        if step and (origins := _origins(evidence.trace, step, ref)) is not None:
+            yield _record(evidence, name, step, origins)
+
+
+def _the_one_sum(steps: list[Step], ref: Ref) -> Step | None:
+    """The only step that rounds, if it is a sum or product whose result is then only copied."""
+    inexact = inexact_steps(steps)
+    if len(inexact) == 2 and _is_final_cast(inexact[1], inexact[0], ref):
+        inexact.pop()
+    if len(inexact) != 1 or inexact[0].name not in aten.SUMS | aten.PRODUCTS:
+        return None
+    (step,) = inexact
+    computed_in = step.results[0].dtype
+    is_rounded_once = computed_in == ref.dtype or (computed_in == torch.float32 and bits(ref.dtype) < 32)
+    is_only_copied = all(later.name in _ONLY_COPY for later in steps if step.feeds(later))
+    return step if is_rounded_once and is_only_copied else None
+
+
+def _is_final_cast(cast: Step, step: Step, ref: Ref) -> bool:
+    """A float32 result that is cast to half precision has just its one final rounding."""
+    return cast.narrows and cast.results[0].dtype == ref.dtype and step.feeds(cast)
+
+
+def _record(evidence: Evidence, name: str, step: Step, origins: Array) -> Sum:
+    ref, dtype = evidence.refs[name], evidence.dtype_of(name)
+    centre, found = _measured(evidence.trace, step, ref)
+    is_double, is_scan, is_product = storing.is_double(dtype), step.name == "cumsum", step.name in aten.PRODUCTS
+
+    def placed(by_output: torch.Tensor) -> Array:
+        return np.asarray(to_array(by_output.expand(step.results[0].shape)).reshape(-1)[origins])
+
+    def as_size(by_output: torch.Tensor) -> Array:
+        return storing.rounded_up(placed(by_output), dtype)
+
+    # The errors along one float32 scan are one random walk, so only whole scans are independent.
+    independent = to_array(found.probe.sum(1)) if is_scan and bits(ref.dtype) >= 32 else centre
+    values, stored_centre = centring.centred(evidence, name, centre)
+    record = Sum(
+        name=name,
+        dtype=dtype,
+        values=values,
+        centre=stored_centre,
+        unit=DOUBLE_UNIT if is_double else SINGLE_UNIT,
+        terms=max(found.count, 1),
+        terms_so_far=None if found.so_far is None else as_size(found.so_far),
+        norm=as_size(found.norm),
+        deviations=summing.deviations(to_array(found.probe), is_double, is_scan),
+        distinct=centring.distinct_values(independent),
+        is_product=is_product,
+        is_single_product=is_product and bits(step.results[0].dtype) == 32,
+        rounds_operand=found.rounds_operand,
+        rounds_product=found.partial_result is not None,
+        partial_result=None if found.partial_result is None else as_size(found.partial_result),
+        addend=None if found.addend is None else storing.round_to(placed(found.addend), dtype),
+    )
+    sides.add_sides(record, map(placed, found.also_right))
+    return record
+
+
+def _measured(trace: Trace, step: Step, ref: Ref) -> tuple[Array, terms.Terms]:
+    """r, and the step's terms, from one run in float64."""
+    found = []
+
+    def measuring(current: Step, args: Arguments) -> Any:
+        if current is step:
+            is_product = step.name in aten.PRODUCTS
+            found.append(terms.of_product(step, args, ref.dtype) if is_product else terms.of_sum(step, args, trace))
+        return run_step(current, args)
+
+    return Rerun(trace, wide, measuring).arrays({"": ref})[""], found[0]
+
+
+def _origins(trace: Trace, step: Step, ref: Ref) -> Array | None:
+    """Which of the step's outputs each element of the tensor is, found by sending their numbers down the trace."""
+    count = math.prod(step.results[0].shape)
+    if ref.is_same_elements(step.results[0]) and trace.behind([ref])[-1] is step:
+        return np.arange(count).reshape(ref.shape)
+
+    def numbering(current: Step, args: Arguments) -> Any:
+        result = run_step(current, args)
+        if current is step:
+            output = next(flat(result))
+            output.copy_(torch.arange(count, dtype=torch.float64).reshape(output.shape) + _NUMBERING_OFFSET)
+        return result
+
+    numbers = Rerun(trace, wide, numbering).arrays({"": ref})[""].real - _NUMBERING_OFFSET
+    whole = np.round(np.nan_to_num(numbers, nan=-1.0, posinf=-1.0, neginf=-1.0))
+    valid = (np.abs(numbers - whole) < _NUMBERING_ERROR) & (whole >= 0) & (whole < count)
+    return whole.astype(np.intp) if valid.all() else None

@@ -1,1 +1,0 @@
-"""What each rule needs to know, computed once at recording."""

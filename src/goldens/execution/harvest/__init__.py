@@ -1,1 +1,0 @@
-"""Finding cases in a running program, and in PyTorch's own samples."""

@@ -1,0 +1,1 @@
+"""Where cases come from: Python suites, running programs and OpInfo."""

@@ -1,0 +1,143 @@
+"""torch.compile, with proof that a graph was compiled and run."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+import torch._dynamo
+from torch._dynamo import exc
+from torch._dynamo.backends import registry
+
+from goldens.compare.raising import causes
+from goldens.errors import GoldensError, describe, suggest
+from goldens.execution import variables
+from goldens.execution.device import Device
+from goldens.execution.operators import Operator
+
+_EAGER_BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs", "npugraphs")
+# They replay captured launches into the same buffers, and say so.
+REUSING_BACKENDS = ("cudagraphs", "npugraphs", "npugraph_ex")
+_BACKEND_PACKAGES = {
+    "npu": "torch_npu and torchair",
+    "npugraphs": "torch_npu",
+    "npugraph_ex": "torch_npu",
+    "tvm": "tvm",
+}
+
+
+def check_backend(name: str) -> None:
+    known = torch._dynamo.list_backends(exclude_tags=())
+    if name not in known:
+        package = _BACKEND_PACKAGES.get(name)
+        hint = (
+            f"install {package}"
+            if package
+            else f"load the package that provides it with --import, or {suggest(name, known)}"
+        )
+        raise GoldensError(f"there is no torch.compile backend '{name}'; {hint}")
+
+
+def _generated_kernels() -> int:
+    from torch._inductor import metrics
+
+    return metrics.generated_kernel_count
+
+
+class Compiled:
+    """One function under torch.compile. Making one forgets whatever was compiled before."""
+
+    def __init__(self, function: Operator, backend: str, dynamic: bool) -> None:
+        torch._dynamo.reset()
+        config: Any = torch._dynamo.config
+        config.suppress_errors = False
+        config.cache_size_limit = config.accumulated_cache_size_limit = 1 << 16
+        self._backend_name = backend
+        inductor = backend == "inductor"
+        self._backend = (
+            torch._TorchCompileInductorWrapper(None, None, dynamic) if inductor else registry.lookup_backend(backend)
+        )
+        self._kernels_before = _generated_kernels()
+        self.graph_runs = 0
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        def counting(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+            return self._compile(graph, example_inputs)
+
+        counting.__name__ = backend  # dynamo's errors quote it
+        self.function: Operator = torch.compile(call, backend=counting, fullgraph=True, dynamic=dynamic)
+
+    def _compile(self, graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        compiled = self._backend(graph, example_inputs)
+
+        def run(*args: Any) -> Any:
+            self.graph_runs += 1
+            return compiled(*args)
+
+        return run
+
+    @property
+    def kernels(self) -> str:
+        if self._backend_name != "inductor":
+            return "eager" if self._backend_name in _EAGER_BACKENDS else "unknown"
+        return "generated" if _generated_kernels() > self._kernels_before else "eager"
+
+
+def _keep_graphs_in(folder: str) -> None:
+    """The caches of graphs know an op by its name alone, so a lasting one would serve its old code after an edit.
+
+    They stay on, since users have them and they have bugs of their own. What the C++ or Triton compiler builds is
+    known by its text, and may last.
+    """
+    from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
+    from torch._inductor.codecache import FxGraphCache
+
+    for cache in (FxGraphCache, AOTAutogradCache):
+        place = os.path.join(folder, cache.__name__)
+        mock.patch.object(cache, "_get_tmp_dir", staticmethod(partial(str, place))).start()  # raises if it has gone
+    torch._inductor.config.fx_graph_remote_cache = False
+
+
+def compiler_problem(device: Device, backend: str, scratch: str) -> str:
+    """Why this machine cannot compile even a trivial function, and what to do. Empty if it can."""
+    try:
+        variables.drop_substitutions()
+        _keep_graphs_in(os.path.join(scratch, f"graphs-{os.getpid()}"))
+        device.load_compiler(backend)
+        trial = Compiled(lambda tensor: tensor * 2 + 1, backend, dynamic=False)
+        trial.function(torch.ones(8).to(device.handle))
+        device.synchronize()
+        if trial.graph_runs:
+            return ""
+    except Exception as error:
+        if "no compiled frames" not in str(error):
+            remedy = device.compiler_remedy(backend) or "install what it needs, or choose another with --backend"
+            return f"the {backend} backend does not work here; {remedy} ({describe(error, 400)})"
+    return "the compiler is off, so calls would run eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
+
+
+def is_declined(error: BaseException) -> bool:
+    """Dynamo would not trace the call. A function that itself raises looks the same, until it is run eagerly."""
+    return isinstance(error, (exc.Unsupported, exc.UserError))
+
+
+def saw_exception(error: BaseException) -> bool:
+    """Dynamo met the call's own exception while tracing it."""
+    return isinstance(error, exc.TorchRuntimeError) or (is_declined(error) and "exception" in reason(error).lower())
+
+
+def underlying(error: BaseException) -> list[BaseException]:
+    """What a compiler's exception wraps."""
+    return [it for it in causes(error) if not type(it).__module__.startswith(("torch._dynamo", "torch._inductor"))]
+
+
+def is_wrapped(error: BaseException) -> bool:
+    return error not in underlying(error)
+
+
+def reason(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__

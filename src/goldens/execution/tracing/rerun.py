@@ -1,0 +1,153 @@
+"""Running a trace again at another precision. Every constant and branch stays as the native call had it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from goldens.arrays.content import Array
+from goldens.execution.tensors import is_inexact, to_array
+from goldens.execution.tracing import aten
+from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, map_arguments, refs_in
+
+Precision = Callable[[torch.dtype], torch.dtype]
+Arguments = dict[str, Any]
+Hook = Callable[[Step, Arguments], Any]
+Mover = Callable[[torch.Tensor], torch.Tensor]
+
+# What a rerun raises when moved inputs leave an op's domain or change a shape, or the op lacks the precision.
+RERUN_ERRORS = (RuntimeError, ValueError, TypeError, IndexError, ArithmeticError, AssertionError)
+
+
+def native(dtype: torch.dtype) -> torch.dtype:
+    return dtype
+
+
+def working(dtype: torch.dtype) -> torch.dtype:
+    """What a right kernel computes in: float32 at least."""
+    return torch.float32 if dtype.is_floating_point and bits(dtype) < 32 else dtype
+
+
+def wide(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def run_step(step: Step, args: Arguments) -> Any:
+    return step.op(**args)
+
+
+class Rerun:
+    def __init__(
+        self,
+        trace: Trace,
+        precision: Precision,
+        hook: Hook = run_step,
+        leaves: Mapping[int, torch.Tensor] | None = None,
+    ) -> None:
+        self._trace, self._precision, self._hook = trace, precision, hook
+        self._leaves = trace.leaves if leaves is None else leaves
+        self._storages: dict[int, torch.Tensor] = {}
+
+    def run(self, steps: list[Step]) -> "Rerun":
+        default = torch.get_default_dtype()
+        torch.set_default_dtype(self._precision(default))  # for what integer inputs promote to
+        try:
+            for step in steps:
+                self._run(step)
+        finally:
+            torch.set_default_dtype(default)
+        return self
+
+    def arrays(self, refs: Mapping[str, Ref]) -> dict[str, Array]:
+        self.run(self._trace.behind(refs.values()))
+        return {name: to_array(self.view(ref)) for name, ref in refs.items()}
+
+    def view(self, ref: Ref) -> torch.Tensor:
+        storage, stored_as = self._storage(ref.storage), self._trace.storages[ref.storage][0]
+        if stored_as.is_complex and ref.dtype == stored_as.to_real():
+            storage = torch.view_as_real(storage).view(-1)
+        elif ref.dtype.is_complex and stored_as == ref.dtype.to_real():
+            storage = torch.view_as_complex(storage[: len(storage) // 2 * 2].view(-1, 2))
+        elif ref.dtype != stored_as:
+            storage = storage.to(stored_as).view(ref.dtype).to(self._precision(ref.dtype))
+        tensor = storage.as_strided(ref.shape, ref.strides, ref.offset)
+        tensor = tensor.conj() if ref.conj else tensor
+        return torch._neg_view(tensor) if ref.neg else tensor
+
+    def _storage(self, number: int) -> torch.Tensor:
+        if number not in self._storages:
+            dtype, length = self._trace.storages[number]
+            leaf = self._leaves.get(number)
+            if leaf is not None and len(leaf) == length:
+                storage = leaf.to(self._precision(dtype), copy=number in self._trace.writers)
+            else:
+                storage = torch.zeros(length, dtype=self._precision(dtype))
+                if leaf is not None:
+                    storage[: len(leaf)] = leaf[:length]
+            self._storages[number] = storage
+        return self._storages[number]
+
+    def _run(self, step: Step) -> None:
+        args = {name: map_arguments(lambda it: self._argument(step, it), value) for name, value in step.args.items()}
+        if step.name in aten.DEFAULT_TOLERANCE and args.get("rtol") is None and args.get("atol") is None:
+            matrix = step.inputs[0]
+            tolerance = torch.finfo(matrix.dtype).eps * max(matrix.shape[-2:])
+            args["rtol"] = torch.tensor(tolerance, dtype=torch.float64) if "tensor" in str(step.op) else tolerance
+        if cast := input_cast(step):
+            args["self"] = args["self"].to(cast).to(self._precision(cast))
+        result = _run_natively(step, args) if step.name in aten.DTYPE_BOUND else self._hook(step, args)
+        taken = {ref.storage for ref in refs_in(step.args.values())}
+        for ref, value in zip(step.outputs, flat(result)):
+            if ref is not None and ref.storage not in taken and 0 not in ref.shape:
+                if tuple(value.shape) != ref.shape:
+                    raise ValueError(f"{step.name} changed its shape")
+                self.view(ref).copy_(value.detach())
+
+    def _argument(self, step: Step, value: Any) -> Any:
+        if isinstance(value, Ref):
+            return self.view(value)
+        if isinstance(value, torch.dtype):
+            return self._precision(value)
+        if isinstance(value, float) and not step.rounds:  # a bound or a fill value takes the tensor's dtype
+            dtype = next(
+                (ref.dtype for ref in step.results + step.inputs if ref.dtype.is_floating_point), torch.float64
+            )
+            return torch.tensor(value, dtype=torch.float64).to(dtype).item()
+        return value
+
+
+def input_cast(step: Step) -> torch.dtype | None:
+    """The narrower dtype that a reduction's `dtype=` casts its input to before it starts."""
+    dtype, given = step.args.get("dtype"), step.args.get("self")
+    if not step.rounds or not isinstance(dtype, torch.dtype) or not isinstance(given, Ref) or "self" in step.written:
+        return None
+    narrower = (
+        dtype.is_floating_point and given.dtype.is_floating_point and torch.promote_types(dtype, given.dtype) != dtype
+    )
+    return dtype if narrower else None
+
+
+def _run_natively(step: Step, args: Arguments) -> Any:
+    lowered = {name: it.to(step.args[name].dtype) if isinstance(it, torch.Tensor) else it for name, it in args.items()}
+    result = step.op(**lowered)
+    for name in step.written:
+        args[name].copy_(lowered[name])
+    return result
+
+
+def with_changed_inputs(
+    step: Step, args: Arguments, change: Mover, only: Callable[[str, Ref], bool] | None = None
+) -> Arguments:
+    """The arguments with each floating-point input changed; in place where the step writes to it."""
+
+    def apply(name: str, tensor: Any, ref: Any) -> Any:
+        if isinstance(tensor, list):
+            return [apply(name, item, item_ref) for item, item_ref in zip(tensor, ref)]
+        if not isinstance(ref, Ref) or not is_inexact(ref.dtype) or (only and not only(name, ref)):
+            return tensor
+        return tensor.copy_(change(tensor)) if name in step.written else change(tensor)
+
+    return {
+        name: value if name in step.destinations else apply(name, value, step.args.get(name))
+        for name, value in args.items()
+    }
