@@ -74,9 +74,18 @@ def test_the_compile_cache_never_serves_a_kernel_that_was_edited(small):
 
 
 def test_a_kernel_that_was_never_judged_is_not_green(small):
-    declined = small.impl("torch.sum", "def kernel(x, dim):\n    return x.sum(dim) if x.max() < 0 else x")
+    small.recorded(
+        "more.toml",
+        "[[case]]\nname = 'dim'\nop = 'torch.sum'\nargs = [{ values = [1.0], dtype = 'float32' }, 5]\nraises = 'IndexError'",
+    )
+    declined = small.impl(
+        "torch.sum", "def kernel(x, dim):\n    total = x.sum(dim)\n    return total if x.max() < 0 else x"
+    )
     done = small.replay(declined, "--backend=eager", mode="compiled", code=2)
-    assert done.statuses()["cummin"] == "pass" and "torch.sum was never judged in compiled mode" in done.out
+    assert (
+        done.statuses()["cummin"] == done.statuses()["dim"] == "pass"
+        and "torch.sum was never judged in compiled mode" in done.out
+    )
     small.policy("[[skip]]\nop = 'torch.sum'\nreason = 'slow'")
     assert "never judged in eager mode" in small.replay(declined, code=2).out
 

@@ -103,6 +103,10 @@ def test_a_golden_that_went_missing_is_no_regression_of_the_device(small):
     small.golden("small/fill").unlink()
     small.replay(out="new.jsonl", code=2)
     assert "record them, and replay again" in small.run("diff", "old.jsonl", "new.jsonl", code=2).out
+    small.run("record")
+    small.replay(small.impl("torch.fill_", "def kernel(x, value): return x"), out="wrong.jsonl", code=1)
+    shown = small.run("diff", "new.jsonl", "wrong.jsonl", code=1).out
+    assert "missing -> fail" in shown and "the kernel for torch.fill_ unset ->" in shown
 
 
 def test_an_old_crash_hides_no_new_one(small):

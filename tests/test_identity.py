@@ -15,6 +15,7 @@ def kernel(x, dim):
     from package import inner
     dropped = lazy.DROPPED + inner.DROPPED + ctypes.CDLL("./libdrop.so").dropped() + runpy.run_path("ran.py")["DROPPED"]
     dropped += eval(open("read.py").read()) + int(subprocess.check_output(["./program"]))
+    dropped += os.system("cc -fsyntax-only built.c")
     return x[:, dropped:].sum(dim)
 """
 FILES = {
@@ -23,6 +24,7 @@ FILES = {
     "ran.py": ("ran.py", "DROPPED = {}"),
     "read.py": ("read.py", "{}"),
     "program": ("program", "#!/bin/sh\necho {}"),
+    "built.h": ("built.h", "int dropped = {};"),
     "libdrop.c": ("libdrop.so", "int dropped(void) {{ return {}; }}"),
 }
 
@@ -36,6 +38,7 @@ def put(workspace, file, value):
 @pytest.fixture
 def kernel(small):
     small.write("package/__init__.py", "")
+    small.write("built.c", '#include "built.h"')
     for file in FILES:
         put(small, file, 0)
     return small.impl("torch.sum", ROUTES)
@@ -114,3 +117,20 @@ def test_a_kernel_runs_under_every_name_of_its_op(empty):
     empty.recorded("s.toml", "".join(case.format(*it) for it in enumerate([*names, "torch.Tensor.neg_", "torch.abs"])))
     done = empty.replay(empty.impl("aten::neg", "def kernel(x): return x * 1"), code=1)
     assert list(done.statuses().values()) == ["fail"] * 5 + ["pass"] * 2
+
+
+def test_two_kernels_never_get_each_others_helpers(small):
+    for folder, op in (("one", "sum"), ("two", "cummin")):
+        small.write(f"{folder}/config.py", f"from torch import {op} as chosen")
+        small.write(f"{folder}/k.py", "from config import chosen")
+    flags = "--impl=torch.sum=one/k.py:chosen", "--impl=torch.cummin=two/k.py:chosen"
+    assert "are both 'config'" in small.replay(*flags, code=2).text
+
+
+def test_each_import_runs_its_own_file_or_is_refused(small):
+    files = ["one/register.py", "two/register.py", "operator.py"]
+    for file in files:
+        small.write(f"ext/{file}", f"print({file!r}, file=open('ran.txt', 'a'), flush=True)")
+    small.replay(*(f"--import=ext/{file}" for file in files))
+    assert (small.path / "ran.txt").read_text().split() == files
+    assert "no code of its own" in small.replay("--import=ext", code=2).text

@@ -46,7 +46,7 @@ IMAGE, LAST = normal((2, 3, 4, 5), "float32"), normal((2, 4, 5, 3), "float32", p
 MASK = torch.tensor([0, 1, 2, 255, 0, 128], dtype=torch.uint8).view(torch.bool)
 
 def in_turn(x):
-    BUFFERS[:2] = BUFFERS[1::-1]
+    BUFFERS.append(BUFFERS.pop(0))
     return torch.neg(x, out=BUFFERS[0])
 
 def remembered(x):
@@ -60,6 +60,18 @@ def through_numpy(x):
 def flushing(x):
     torch.set_flush_denormal(True)
     return torch.where(x < 1e-30, 0, x)
+
+def rebound(x):
+    x.data = torch.full_like(x, 7)
+    return x
+
+class Rebinds(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        x.data = x.data * 3
+        return x.detach().clone()
+
+    backward = staticmethod(lambda context, upstream: upstream * 3)
 
 def raising(error):
     def function(x):
@@ -78,6 +90,11 @@ pair("ok_mask_counted", lambda x: x.sum(), lambda x: (x.view(torch.uint8) != 0).
 pair("ok_brain_float", lambda x, y: x.add_(y), lambda x, y: x.copy_(x.float() + y), normal((40,), "bfloat16", slice=["3:9"]), normal((6,), "bfloat16"))
 pair("ok_own_words", lambda x: x.view(7), raising(RuntimeError("264 elements do not make 7")), X, raises="RuntimeError")
 pair("ok_missing_dtype", lambda x: x & x, lambda x: x | x, X, raises="RuntimeError")
+pair("ok_set", lambda x: x.set_(-x), lambda x: x.set_(-x), X)
+pair("bad_rebound", lambda x: x.fill_(7), rebound, VIEW)
+pair("bad_set", lambda x: x.neg_(), lambda x: x.set_(-x), X)
+pair("bad_restrided", lambda x: x.fill_(7), lambda x: x.fill_(7).as_strided_((8, 33), (1, 8)), X)
+pair("bad_rebound_leaf", lambda x: x * 3, lambda x: Rebinds.apply(x), X, grad=True)
 pair("bad_static", lambda x: -x, lambda x: torch.neg(x, out=BUFFERS[2]), X)
 pair("bad_in_turn", lambda x: -x, in_turn, X)
 pair("bad_static_numpy", lambda x: -x, through_numpy, X)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from workspace import STAND_IN
 
 from goldens.execution.tracing.process_state import contained
 
@@ -87,3 +88,12 @@ def test_one_suite_cannot_change_anothers_goldens(empty):
         assert f"output         {dtype}[4, 4], rule" in empty.run("show", name).out
     assert "rule sum" in empty.run("show", "b/op").out
     empty.replay()
+
+
+def test_a_kernels_device_switches_hold_for_its_own_cases(small):
+    kernel = small.impl(
+        "torch.sum", "torch.npu.set_compile_mode(True)\ntorch.npu.matmul.allow_hf32 = True\nkernel = torch.sum"
+    )
+    done = small.replay(kernel, device="npu", env=STAND_IN)
+    switches = {it["op"]: (it["switches"]["jit_compile"], it["switches"]["matmul_hf32"]) for it in done.results}
+    assert switches == {"torch.sum": ("on", "off"), "torch.cummin": ("off", "off"), "torch.fill_": ("off", "off")}

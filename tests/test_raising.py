@@ -30,6 +30,8 @@ def caused_by(cause):
         ModuleNotFoundError("triton"),
         AttributeError("'_OpNamespace' 'mine' object has no attribute 'sum'"),
         SystemExit(1),
+        ZeroDivisionError(),
+        RuntimeError("operator mine::sum does not exist"),
         caused_by(OSError("bad library")),
     ],
     ids=repr,
@@ -41,12 +43,15 @@ def test_what_is_broken_refuses_nothing(error):
 
 def test_a_device_may_refuse_with_any_class_and_the_cpu_may_not():
     assert [judge_exception(ValueError("bad dim"), BAD_DIM, it)[0] for it in (True, False)] == ["pass", "fail"]
+    assert judge_exception(IndexError("sum kernel: dimension 5 does not exist"), BAD_DIM, False)[0] == "pass"
+    assert judge_exception(caused_by(KeyError(5)), BAD_DIM, any_class=True)[0] == "pass"
     assert judge_exception(IndexError("bad dim"), None, any_class=True)[0] == "error"
 
 
 def test_what_the_reference_raises_passes():
     raised = Raised("NotImplementedError", "\"bitwise_and_cpu\" not implemented for 'Float'")
     assert judge_exception(NotImplementedError("not implemented for DT_FLOAT"), raised, any_class=False)[0] == "pass"
+    assert judge_exception(NotImplementedError("Could not run 'aten::bitwise_and'"), raised, True)[0] == "error"
 
 
 @pytest.mark.parametrize(

@@ -194,11 +194,13 @@ def test_diff_shows_other_kernels_and_resume_takes_another_card(node):
 
 
 def test_cann_and_its_custom_kernels_are_part_of_the_run(node):
-    node.write("vendor/kernel.o", "one")
+    node.write("built/kernel.o", "one")
+    (node.path / "vendor").mkdir()
+    (node.path / "vendor/linked").symlink_to(node.path / "built")
     node.env["ASCEND_CUSTOM_OPP_PATH"] = str(node.path / "vendor")
     lines = node.replay("s/fill", device="npu").lines
     assert {"libopapi.so", "torch_npu", "vendor"} <= {code["name"] for line in lines for code in line.get("code", ())}
-    node.write("vendor/kernel.o", "two")
+    node.write("built/kernel.o", "two")
     assert "the code of vendor" in node.replay("s/fill", "--resume", device="npu", code=2).text
 
 

@@ -219,3 +219,20 @@ def test_an_output_never_replaces_another_kind_of_file(small):
     small.run("report", "run.jsonl", "--html", "run.jsonl", code=2)
     small.run("report", "run.jsonl", "--csv", case_file, code=2)
     assert (small.path / case_file).read_text() == SMALL
+
+
+def test_an_extensions_op_may_fetch_its_lengths_but_not_its_data(empty):
+    extension = """
+        import torch
+        LIBRARY = torch.library.Library("mine", "DEF")
+        for name, body in {"plans": lambda x, n: x[: int(n.cpu())] * 1, "cheats": lambda x, n: (x.cpu()[:1] * 1).to(x.device)}.items():
+            LIBRARY.define(name + "(Tensor x, Tensor n) -> Tensor")
+            LIBRARY.impl(name, body, "CompositeExplicitAutograd")
+    """
+    empty.write("extension.py", extension)
+    case = "[[case]]\nname = '{0}'\nop = 'torch.ops.mine.{0}'\nargs = [{{ values = [1.0, 2.0], dtype = 'float32' }}, {{ values = [1], dtype = 'int64' }}]\n"
+    empty.recorded("s.toml", case.format("plans") + case.format("cheats"), "--import=extension")
+    assert empty.replay("--import=extension", device="npu", env=STAND_IN, code=1).statuses() == {
+        "plans": "pass",
+        "cheats": "error",
+    }

@@ -12,7 +12,7 @@ from goldens.engine.options import REPLAY_TIMEOUT, make_target, parse_impl
 from goldens.engine.session import Session
 from goldens.errors import GoldensError
 from goldens.model.case import CaseData
-from goldens.model.results import Incident, KernelUse, Result, describe_idle, describe_lost, idle_modes
+from goldens.model.results import Incident, KernelUse, Result, describe_idle, describe_lost, idle_modes, kind_of_trial
 from goldens.report.table import printable, result_row
 from goldens.store.store import Store
 from goldens.suites.selection import Selection
@@ -83,7 +83,7 @@ class Replaying:
         properties = {key: str(value) for key, value in report.user_properties}
         if report.when == "call" and (mode := properties.get("goldens_mode")):
             self._outcomes[mode]["skip" if report.skipped else "pass"] += 1
-            self._kernel_use.add(properties["goldens_op"], mode, properties.get("goldens_status", "error"))
+            self._kernel_use.add(properties["goldens_op"], mode, properties.get("goldens_trial", "full"))
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         with self.session.pool:
@@ -117,8 +117,9 @@ class _Replay(pytest.Item):
         self.user_properties += [("goldens_mode", mode), ("goldens_hash", case.hash), ("goldens_op", case.op)]
 
     def runtest(self) -> None:
-        row = result_row(self._replaying.result(self._case, self._mode))
-        self.user_properties.append(("goldens_status", row.label))
+        result = self._replaying.result(self._case, self._mode)
+        row = result_row(result)
+        self.user_properties.append(("goldens_trial", kind_of_trial(result)))
         if row.label == "skip":
             pytest.skip(row.message)
         text = printable("\n".join([f"{row.label}: {row.message}", *row.notes, row.log]).strip())

@@ -14,11 +14,14 @@ from goldens.compare.rule_table import find_rule, record_of
 from goldens.errors import Stale
 from goldens.model.golden import Expectation, GoldenMeta, MemoryFault, Returned
 from goldens.model.inputs import Input
-from goldens.model.ops import is_function
+from goldens.model.ops import is_function, short_name
 from goldens.model.policy import PROFILES
 from goldens.model.results import Checked, Failure
 from goldens.model.values import TensorSpec
 
+MOVED = "moved"  # the kind of memory fault that an input has
+# Moving an input is what these are for. Goldens of 1.0 do not say what their reference did.
+_MOVING_OPS = ("set_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "resize_", "resize_as_")
 _BEYOND_ANY_BUDGET = 1e38  # scores are float32
 
 
@@ -218,10 +221,14 @@ def _check_inputs(
 
 
 def _check_memory(meta: GoldenMeta, observed: Observed) -> Iterator[Failure]:
-    if meta.memory_faults is None and is_function(meta.call.op):
-        return  # goldens 1.0 did not note what the function itself does, and any of this may be meant
+    if meta.memory_faults is None and (is_function(meta.call.op) or short_name(meta.call.op) in _MOVING_OPS):
+        return  # goldens 1.0 did not note what the reference itself does, and any of this may be meant
     excused = {(fault.tensor, fault.kind) for fault in meta.memory_faults or ()}
-    yield from (Failure(it.tensor, it.message) for it in observed.memory_faults if (it.tensor, it.kind) not in excused)
+    judged = {tensor.name for tensor in meta.tensors}
+    for fault in observed.memory_faults:
+        is_told_already = fault.kind == MOVED and fault.tensor not in judged  # by _check_inputs
+        if (fault.tensor, fault.kind) not in excused and not is_told_already:
+            yield Failure(fault.tensor, fault.message)
 
 
 def has_moved(spec: TensorSpec, layout: Layout | None) -> bool:

@@ -8,18 +8,18 @@ from goldens.model.golden import Raised
 from goldens.model.results import Status
 
 # These say that code is missing or broken, whatever the arguments were.
-_BROKEN_KINDS = frozenset(
-    """NotImplementedError ImportError OSError MemoryError OutOfMemoryError NameError AttributeError SyntaxError
-    RecursionError SystemExit TimeoutError""".split()  # noqa: SIM905
-)
+_BROKEN_KINDS = {"NotImplementedError", "ImportError", "OSError", "MemoryError", "OutOfMemoryError", "SyntaxError"}
+# So do these, unless the kernel caught one and turned it into a refusal of its own.
+_SLIPS = {"NameError", "AttributeError", "KeyError", "ZeroDivisionError", "RecursionError", "SystemExit"}
 _GENERAL_KINDS = ("RuntimeError", "Exception", "BaseException")
 _BROKEN_WORDS = {
     "a kernel cannot load": r"shared object|undefined symbol|symbol not found|no module named|no such file|dlopen"
     r"|invalid elf|version `\w+.*' not found|(cannot|can't|could not|couldn't|failed to|unable to|error) ?(load|import)"
     r"|error (building|compiling)|compil\w+ (error|failed)|no kernel image|\.so\b.* not found|not in lib\w+\.so",
-    "the op is missing": r"not (yet |currently )?implemented|unimplemented|could not run '|no such operator"
-    r"|(op|operator|kernel)\b.{0,60}\b(not found|not registered|does not exist|not (currently )?supported on)"
-    r"|(cannot|can not|could not|failed to) find .{0,30}(op|operator|kernel|binary)\b|no kernel (found|registered)",
+    "the op is not implemented": r"not (yet |currently )?implemented|unimplemented",
+    "the op is missing": r"could not run '|no such operator|no kernel (found|registered)"
+    r"|\b(op|operator|kernel) (\S+ )?(is |was )?(not found|not registered|does not exist|not (currently )?supported on)"
+    r"|(cannot|can not|could not|failed to) find .{0,30}\b(op|operator|kernel|binary)\b",
     "the kernel has another signature": r"\(\) (takes|missing) .*(argument|positional)|unexpected keyword argument",
     "the device broke": r"out of memory|failed to allocate|can't allocate|internal assert|illegal (memory|instruction)"
     r"|device-side assert|segmentation fault|ai ?core (error|exception|execution)|timed out",
@@ -55,7 +55,8 @@ def _trouble(error: BaseException, raised: Raised) -> str:
     """What the reference raises too is no trouble: the call may be there to show that a dtype is not implemented."""
     for link in causes(error):
         kinds = _kinds(link)
-        if kinds & _BROKEN_KINDS and not (raised.type in kinds and raised.type not in _GENERAL_KINDS):
+        is_broken = kinds & _BROKEN_KINDS or (link is error and kinds & _SLIPS)
+        if is_broken and not (raised.type in kinds and raised.type not in _GENERAL_KINDS):
             return "the kernel is missing or broken"
         for trouble, words in _BROKEN_WORDS.items():
             if re.search(words, str(link), re.IGNORECASE) and not _is_like(raised, words):

@@ -6,8 +6,10 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
+
 from goldens.arrays.content import Array
-from goldens.arrays.dtypes import ITEM_SIZES
+from goldens.arrays.dtypes import ITEM_SIZES, is_inexact
 from goldens.compare import raising
 from goldens.compare.call import Golden, Observed, Verdict, judge_call
 from goldens.compare.rules import Leniency
@@ -28,9 +30,10 @@ if TYPE_CHECKING:
     from goldens.execution.tracing.compiling import Compiled
 
 ON_HOST = "the op would fall back to the CPU, so the NPU did not compute it"
+_OWN_DOWNLOAD = "the kernel itself fetched a tensor"
 _RETURN_HOST_TENSORS = ("_pack_padded_sequence",)
 _TRANSFERS = ("to", "_to_copy", "copy", "copy_", "type_as")
-_MORE_CALLS_OF_A_KEEPER = 3  # enough to come round in a kernel that takes turns between two buffers
+_MORE_CALLS_OF_A_KEEPER = 4  # enough to come round in a kernel that takes turns among three buffers
 
 
 class Outcome(Exception):
@@ -65,7 +68,9 @@ class Bench:
     def __init__(self, device: Device, backend: str, scratch: str, preparing: Callable[[bool], None]) -> None:
         """`preparing` brackets one-off work, which no case's deadline should pay for."""
         self._device, self._backend, self._scratch, self._preparing = device, backend, scratch, preparing
+        process_state.add_settings(device.switches())
         self._earlier = memory_faults.EarlierResults()
+        self._has_resizable_memory = torch.empty(1, device=device.handle).untyped_storage().resizable()
         self._shared: Compiled | None = None
         self.compiler_problem: str | None = None  # None until the compiler has been tried
         self.is_broken = False  # the device may not be used again in this process
@@ -75,9 +80,15 @@ class Bench:
         self._shared = None
 
     def check(self, subject: Subject, attempt: Attempt) -> None:
-        result = attempt.result
+        result, device = attempt.result, self._device
+        # The device's switches are first set as the subject's file left them, so that the case has the last word.
+        switches = {name: value for name, value in subject.settings.items() if name in device.switches()}
+        subject = replace(subject, settings={name: it for name, it in subject.settings.items() if name not in switches})
         try:
-            with self._device.configured(attempt.options, attempt.leniency.profiles) as result.switches:
+            with (
+                process_state.contained(switches) if switches else nullcontext(),
+                device.configured(attempt.options, attempt.leniency.profiles) as result.switches,
+            ):
                 self._device.confirm_switches(attempt.options, result.switches)
                 if result.mode == "eager":
                     self._check_eager(subject, attempt)
@@ -178,7 +189,7 @@ class Bench:
             if raised is not None:
                 return raised
             own_results = calls.own_results(placed, leaves)
-            is_kept = memory_faults.watch_keeping(own_results)
+            is_kept = memory_faults.watch_keeping(own_results, self._has_resizable_memory)
             observed = calls.observe(attempt.call, placed, leaves)
         self._require_on_device(attempt, leaves)
         return _Finished(observed, own_results, is_kept)
@@ -258,10 +269,13 @@ def _take_activity(activity: Activity, subject: Subject, attempt: Attempt) -> No
     result.launched = result.launched or activity.launched
     if activity.on_host:
         raise Outcome("error", f"{ON_HOST}: {activity.on_host[0]} did its work on the host")
-    if activity.downloads and not subject.is_users and short_name(attempt.call.op) not in _TRANSFERS:
-        raise Outcome("error", f"{ON_HOST}: the call fetched a tensor to the host")
-    if activity.downloads and subject.is_users and (note := "the kernel itself fetched a tensor") not in result.notes:
-        result.notes.append(note)
+    if activity.downloads and subject.is_users:
+        result.notes += [_OWN_DOWNLOAD] * (_OWN_DOWNLOAD not in result.notes)
+    elif activity.downloads and short_name(attempt.call.op) not in _TRANSFERS:
+        # As inside torch's own ops, one that works on floats may fetch lengths, counts or a mask.
+        works_on_floats = any(is_inexact(spec.dtype) for spec in attempt.specs.values())
+        if activity.downloads_floats or not works_on_floats:
+            raise Outcome("error", f"{ON_HOST}: the call fetched its data to the host")
 
 
 def _report(verdict: Verdict, attempt: Attempt) -> None:

@@ -74,7 +74,8 @@ def place(
 
 def invoke(subject: Subject, call: Call, placed: Placed, upstream: dict[int, Array] | None = None) -> Leaves:
     """What the call returned and the gradients that the case asks for, flat and by name."""
-    tensors = placed.tensors | {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
+    leaves_of_graph = {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
+    tensors = placed.tensors = placed.tensors | leaves_of_graph  # what the kernel gets is what is looked at afterwards
     args = _build(call.args, "args", tensors, placed)
     kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in call.kwargs.items()}
     # A factory has no input to take its device from.
@@ -184,6 +185,7 @@ def observe(call: Call, placed: Placed, leaves: Leaves) -> Observed:
     # A gradient may be a view of anything: autograd copies it before anyone can write to it.
     outputs = {name: tensor for name, tensor in own_results(placed, leaves).items() if not is_gradient(name)}
     observed.memory_faults += memory_faults.of_outputs(call, outputs, placed.tensors, placed.bases)
+    observed.memory_faults += memory_faults.of_inputs(placed.specs, placed.tensors, placed.bases)
     observed.memory_faults += _written_gradients(placed)
     return observed
 

@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from msgspec.structs import replace
@@ -30,7 +31,9 @@ _SYSTEM_LIBRARY = re.compile(
 _MATH_LIBRARY = re.compile(r"libm(vec)?[.-]")  # the host's, which computes nothing that a device is judged on
 _SHARED_OBJECT = re.compile(r"\.so(\.|$)")
 _SOURCES = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cl", ".ptx", ".cubin", ".o", ".cce", ".asc", ".sh")
+_INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\0]+)', re.MULTILINE)
 _INSTALLED = re.compile(r"/(site|dist)-packages/")
+_TOOLKIT = re.compile(rf"/Ascend/(ascend-toolkit|cann|driver|nnal)|^{re.escape(os.path.realpath(sys.prefix))}/lib/")
 _STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
 
 
@@ -81,12 +84,19 @@ class Census:
         elif event == "exec":
             self._use_sources([getattr(arguments[0], "co_filename", "")])
         elif event == "subprocess.Popen":
-            words = [os.fsdecode(it) for it in (arguments[1] if isinstance(arguments[1], list) else [])]
-            self._use_sources(words)
-            if program := shutil.which(os.fsdecode(arguments[0])):
-                self._used[os.path.abspath(program)] = "program"
+            self._use_command([arguments[0], *arguments[1]] if isinstance(arguments[1], list) else [arguments[0]])
+        elif event == "os.system":
+            self._use_command([arguments[0]])
         elif event == "ctypes.dlopen" and isinstance(arguments[0], str) and "/" in arguments[0]:
             self._used[os.path.abspath(arguments[0])] = "library"  # it may be closed again before anyone looks
+
+    def _use_command(self, parts: list[Any]) -> None:
+        """A part may be a whole line for a shell."""
+        texts = [os.fsdecode(part) for part in parts]
+        words = texts + [word for text in texts for word in text.split()]
+        self._use_sources(words)
+        programs = texts[:1] + [word for word in words if word.startswith("./")]
+        self._used |= {os.path.abspath(found): "program" for it in programs if (found := shutil.which(it))}
 
     def _use_sources(self, paths: Iterable[Any]) -> None:
         self._used |= {os.path.abspath(it): "script" for it in map(str, paths) if it.endswith(_SOURCES)}
@@ -111,9 +121,11 @@ class Census:
         used, self._used = self._used, {}
         if self._counts[1] != before[1]:
             used |= dict.fromkeys(_mapped_libraries(), "library")
-        for path, kind in used.items():
+        while used:
+            path, kind = used.popitem()
             if self._is_news(path := os.path.realpath(path)) and self._counts_as_code(kind, path):
                 found.append(self._code(kind, os.path.basename(path), path))
+                used |= dict.fromkeys(_included_by(path) if kind == "script" else (), "script")
         self._used.clear()  # taking digests opened files too
         return found
 
@@ -165,10 +177,16 @@ class Census:
         return not is_generated and path != os.path.realpath(sys.executable)
 
     def _is_own(self, path: str) -> bool:
-        return path.startswith(self._own) and not _INSTALLED.search(path)
+        return path.startswith(self._own) and not _INSTALLED.search(path) and not _TOOLKIT.search(path)
 
     def _code(self, kind: Any, name: str, path: str) -> Code:
         return Code(kind, name, path, fingerprints.of_code(kind, path), self._is_own(path))
+
+
+def _included_by(source: str) -> list[str]:
+    """The headers beside a source, which its compiler reads unseen."""
+    names = _INCLUDE.findall(Path(source).read_bytes())
+    return [os.path.join(os.path.dirname(source), os.fsdecode(name)) for name in names]
 
 
 def _mapped_libraries() -> list[str]:

@@ -12,6 +12,7 @@ import torch
 
 from goldens.errors import GoldensError, describe
 from goldens.execution import host_memory, user_code, variables
+from goldens.execution.bench import Bench
 from goldens.execution.census import Census
 from goldens.execution.devices import open_device
 from goldens.execution.replayer import Replayer
@@ -33,8 +34,9 @@ class Executor:
         if setup.backend and setup.compile_cache:
             folder = os.path.join(setup.compile_cache, _cache_key(self.environment, self.code, setup.backend))
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
+        bench = Bench(device, setup.backend, setup.scratch, preparing)
         self._load_users_code(setup)
-        self._replayer = Replayer(setup, device, preparing)
+        self._replayer = Replayer(setup, device, bench)
         if setup.backend not in ("", "inductor"):
             from goldens.execution.tracing.compiling import check_backend
 
@@ -45,6 +47,7 @@ class Executor:
         if setup.imports or setup.kernels:
             self._census.listen()
         self.code += dict.fromkeys(self._census.sent(kernel.source) for kernel in setup.kernels.values())
+        user_code.guard_helpers(_users_folders(setup))
         for name in setup.imports:
             user_code.import_extension(name)
         for kernel in setup.kernels.values():
@@ -88,9 +91,13 @@ class Executor:
             return Refused(describe(error))
 
 
+def _users_folders(setup: Setup) -> list[str]:
+    folders = [os.path.dirname(kernel.source.path) for kernel in setup.kernels.values()]
+    return folders + [user_code.place_of_extension(name)[0] for name in setup.imports]
+
+
 def _own_folders(setup: Setup) -> list[str]:
-    folders = [os.getcwd()] + [os.path.dirname(kernel.source.path) for kernel in setup.kernels.values()]
-    folders += [user_code.place_of_extension(name)[0] for name in setup.imports]
+    folders = [os.getcwd(), *_users_folders(setup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return [folder for folder in folders if os.path.realpath(folder) != "/"]
 
 

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 
+from goldens.compare.call import MOVED, Layout, has_moved, owner_of
 from goldens.compare.overlap import Extent, overlapping, overlaps_itself
 from goldens.execution.tracing import internals
 from goldens.execution.tracing.internals import StorageWeakRef
 from goldens.model.case import Call
 from goldens.model.golden import MemoryFault
 from goldens.model.ops import is_function, short_name
+from goldens.model.values import TensorSpec
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -50,6 +52,19 @@ def of_outputs(call: Call, outputs: Tensors, inputs: Tensors, bases: Tensors) ->
                 yield MemoryFault(name, "memory_format", message)
 
 
+def of_inputs(specs: Mapping[str, TensorSpec], inputs: Tensors, bases: Tensors) -> Iterator[MemoryFault]:
+    """A kernel that points its argument at other memory gives right values, and no other view of it gets them."""
+    for position, spec in specs.items():
+        tensor, base = inputs[position], bases[owner_of(position, spec)]
+        if 0 in spec.shape or not has_memory(tensor):
+            continue
+        layout = Layout(tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+        if tensor.untyped_storage().data_ptr() != base.untyped_storage().data_ptr():
+            yield MemoryFault(position, MOVED, "was pointed at other memory, so its own was never written")
+        elif layout.shape == spec.shape and has_moved(spec, layout):
+            yield MemoryFault(position, MOVED, f"now has the strides {layout.strides} and the offset {layout.offset}")
+
+
 def _named_format(call: Call) -> str | None:
     for value in (*call.args, *call.kwargs.values()):
         if isinstance(value, dict) and "memory_format" in value:
@@ -74,10 +89,11 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def watch_keeping(results: Tensors) -> Callable[[], bool]:
+def watch_keeping(results: Tensors, can_tell_borrowed: bool) -> Callable[[], bool]:
     """Gives a test for later, when the results have been let go: may the kernel still hold their memory?"""
     storages = [tensor.untyped_storage() for tensor in results.values()]
-    is_borrowed = not all(storage.resizable() for storage in storages)  # from NumPy, or from a library's own buffer
+    # Memory that cannot be resized is not torch's: it is NumPy's, or a library's own buffer.
+    is_borrowed = can_tell_borrowed and not all(storage.resizable() for storage in storages)
     references = [StorageWeakRef(storage) for storage in storages]
     return lambda: is_borrowed or not all(reference.expired() for reference in references)
 

@@ -1,7 +1,6 @@
 """A replay task in a worker: from its files, the policy and the kernels that were named, to the bench."""
 
 import time
-from collections.abc import Callable
 
 from goldens.compare.call import check_rules_known
 from goldens.compare.leniency import leniency_for
@@ -26,9 +25,8 @@ _LOG_TAIL_BYTES = 2000
 
 
 class Replayer:
-    def __init__(self, setup: Setup, device: Device, preparing: Callable[[bool], None]) -> None:
-        self._setup, self._device = setup, device
-        self._bench = Bench(device, setup.backend, setup.scratch, preparing)
+    def __init__(self, setup: Setup, device: Device, bench: Bench) -> None:
+        self._setup, self._device, self._bench = setup, device, bench
         self._kernels = {op: user_code.kernel(kernel) for op, kernel in setup.kernels.items()}
         self._policy = Policy(setup.policy, device.environment(), setup.backend, set(setup.kernels))
         self._inputs = InputCache()
@@ -47,6 +45,8 @@ class Replayer:
         self._log.mark()
         saved = self._check(task, call, specs, result)
         self._read_log(result)
+        if result.status == "error" and (name := replaced_as(call.op, self._kernels)) not in (None, call.op):
+            result.notes.append(f"the kernel for {name} ran; if {call.op} is called otherwise, give it its own --impl")
         result.seconds = round(time.perf_counter() - started, 4)
         # Generated code that went wrong may have written anywhere.
         self._is_suspect |= task.mode != "eager" and result.status in ("fail", "error") and not bench.compiler_problem

@@ -2,13 +2,15 @@
 
 import importlib
 import importlib.abc
+import importlib.util
+import itertools
 import linecache
 import os
 import random
 import sys
 import traceback
 import types
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ from goldens.execution.calls import Subject
 from goldens.execution.tracing import process_state
 from goldens.model.tasks import Kernel, Source
 
+_serial = itertools.count(2)
 _modules: dict[Source, types.ModuleType] = {}
 # What a file changes in the process as it loads holds for its own calls. What an extension changes holds for all.
 _settings: dict[Source, process_state.Changes] = {}
@@ -40,7 +43,24 @@ class _Helpers(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         _execute(self.sources[module.__name__], module)
 
 
+class _AmbiguityGuard(importlib.abc.MetaPathFinder):
+    """A process has one module of each name, so two kernels with a `utils.py` each would both get the first."""
+
+    def __init__(self, folders: set[str]) -> None:
+        self._folders = folders
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        specs = [] if path else [PathFinder.find_spec(name, [folder]) for folder in self._folders]
+        if len(files := sorted(str(spec.origin) for spec in specs if spec and spec.origin)) > 1:
+            raise ImportError(f"{' and '.join(files)} are both '{name}'; rename one, or replay their kernels apart")
+
+
 _helpers = _Helpers()
+
+
+def guard_helpers(folders: list[str]) -> None:
+    if len(distinct := set(map(os.path.realpath, folders))) > 1:
+        sys.meta_path.insert(0, _AmbiguityGuard(distinct))
 
 
 def _execute(source: Source, module: types.ModuleType) -> None:
@@ -111,8 +131,23 @@ def import_extension(given: str) -> None:
     sys.path.insert(0, folder)
     try:
         with process_state.contained(_extensions_settings) as settings:
-            importlib.import_module(name)
+            _import(name, Path(folder, f"{name}.py"), must_be_file=given.endswith(".py"))
     except (Exception, SystemExit) as error:
         raise GoldensError(f"--import {name} failed: {describe(error)}; install it, or put it on PYTHONPATH") from None
     _extensions_settings.clear()
     _extensions_settings.update({process_state.FOLDER: os.getcwd()} | settings)  # its paths may be relative
+
+
+def _import(name: str, file: Path, must_be_file: bool) -> None:
+    """The file itself runs, even if another module has its name."""
+    if not must_be_file and not file.is_file():
+        if importlib.import_module(name).__dict__.get("__file__") is None:
+            raise ImportError(f"'{name}' has no code of its own, so name a module in it")
+        return
+    if (taken := getattr(sys.modules.get(name), "__file__", None)) and file.samefile(taken):
+        return
+    is_free = name not in sys.modules and name not in sys.stdlib_module_names
+    spec = importlib.util.spec_from_file_location(name if is_free else f"{name}_{next(_serial)}", file)
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])

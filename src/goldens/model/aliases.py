@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from goldens.model.ops import is_function
 
-# Second names that take the same arguments. tests/test_aliases.py holds this to torch's own list.
+# Second names that take the same arguments. tests/model/test_aliases.py holds this to torch's own list.
 _SYNONYMS = {
     **{f"arc{name}": f"a{name}" for name in ("cos", "cosh", "sin", "sinh", "tan", "tan2", "tanh")},
     **{f"special_{name}": name for name in ("digamma", "erf", "erfc", "erfinv", "exp2", "expm1", "i0", "log1p")},
@@ -21,6 +21,12 @@ _SYNONYMS = {
     **{f"__{name}__": name for name in ("abs", "neg", "add", "sub", "mul", "div", "pow", "matmul")},
     **{f"__{name}__": name for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{f"__i{name}__": f"{name}_" for name in ("add", "sub", "mul", "div", "pow")},
+    **{f"__{name}__": f"bitwise_{name}" for name in ("and", "or", "xor")},
+    **{f"__i{name}__": f"bitwise_{name}_" for name in ("and", "or", "xor")},
+    **{"__invert__": "bitwise_not", "__lshift__": "bitwise_left_shift", "__rshift__": "bitwise_right_shift"},
+    **{"__ilshift__": "bitwise_left_shift_", "__irshift__": "bitwise_right_shift_", "true_divide": "div"},
+    **{"__floordiv__": "floor_divide", "__mod__": "remainder"},
+    **{"__ifloordiv__": "floor_divide_", "__imod__": "remainder_"},
     **{"__truediv__": "div", "__itruediv__": "div_", "__rtruediv__": "__rdiv__", "__pos__": "positive"},
 }
 # What goes before a name in each namespace to give ATen's name.
@@ -45,9 +51,12 @@ def replaced_as(op: str, replaced: Collection[str]) -> str | None:
     """The name among `replaced` whose kernel runs for this op. The op's own spelling comes first."""
     if op in replaced:
         return op
+    for given in replaced:
+        if _usual_name(given) == _usual_name(op):
+            return given
     # A name without an overload stands for every overload.
-    names = (_usual_name(op), _usual_name(_without_overload(op))) if replaced else ()
-    return next((given for name in names for given in replaced if _usual_name(given) == name), None)
+    whole_ops = (given for given in replaced if _without_overload(given) == given)
+    return next((given for given in whole_ops if _usual_name(given) == _usual_name(_without_overload(op))), None)
 
 
 def _without_overload(op: str) -> str:

@@ -43,7 +43,7 @@ class MemoryFault(msgspec.Struct, frozen=True):
     """Something wrong with where a tensor lies, whatever its values."""
 
     tensor: str
-    kind: str  # "self_overlap", "shared", "reused", "memory_format" or "incoming_gradient"
+    kind: str  # "self_overlap", "shared", "reused", "memory_format", "moved" or "incoming_gradient"
     message: str
 
 

@@ -1,7 +1,7 @@
 """The lines of a run file, and the exit code that they add up to."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping
 from typing import Literal, TypeAlias
 
@@ -126,23 +126,30 @@ def idle_modes(counts: Mapping[str, Counter[str]]) -> list[str]:
     return [mode for mode, count in counts.items() if not any(n for s, n in count.items() if s not in FINE[1:])]
 
 
+def kind_of_trial(result: Result) -> str:
+    """How far a result tried its kernel: "none", only a "refusal" of bad arguments, or in "full"."""
+    if result.status in WRONG + UNCHECKED or result.outputs or result.failures:
+        return "full"
+    return "refusal" if result.status == "pass" else "none"
+
+
 class KernelUse:
-    """Whether each kernel that was given with --impl was ever judged."""
+    """Whether each kernel that was given with --impl was ever judged. A refusal does not make up for skipped cases."""
 
     def __init__(self, replaced: Collection[str]) -> None:
         self._replaced = replaced
-        self._judged: dict[tuple[str, str], bool] = {}
+        self._trials: dict[tuple[str, str], set[str]] = defaultdict(set)
 
-    def add(self, op: str, mode: str, status: str) -> None:
+    def add(self, op: str, mode: str, trial: str) -> None:
         if name := replaced_as(op, self._replaced):
-            self._judged[name, mode] = self._judged.get((name, mode), False) or status != "skip"
+            self._trials[name, mode].add(trial)
 
     def problems(self) -> list[str]:
         return [
-            f"the kernel for {op} was never judged in {mode} mode: its cases were all skipped; "
-            "see their reasons, or leave that mode out"
-            for (op, mode), judged in self._judged.items()
-            if not judged
+            f"the kernel for {op} was never judged in {mode} mode: no result of it was compared; "
+            "see why its cases were skipped or excused, or leave that mode out"
+            for (op, mode), trials in self._trials.items()
+            if "none" in trials and "full" not in trials
         ]
 
 

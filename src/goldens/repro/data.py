@@ -22,7 +22,9 @@ def write_data(
     inputs: Mapping[str, Input],
     leniency: Leniency,
     environment: Mapping[str, str],
+    status: str,
 ) -> None:
+    """`environment` and `status` are those of the run that the script is made from, if any."""
     arrays = {f"base {position}": given.values for position, given in inputs.items()}
     for tensor in golden.meta.tensors:
         expected = golden.expected(tensor)
@@ -37,6 +39,7 @@ def write_data(
         "npu": case.npu,
         "leniency": leniency,
         "environment": environment,
+        "status": status,
         "dtypes": names,
     }
     plain = {key: foreign.to_bits(it) if dtypes.is_foreign(names[key]) else it for key, it in arrays.items()}

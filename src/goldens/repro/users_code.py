@@ -20,8 +20,10 @@ def check_unchanged(loaded: Iterable[Code], kernels: Mapping[str, Kernel]) -> No
     for code in loaded:
         if code.path in texts:
             changed |= {code.name} if fingerprints.of_text(texts[code.path]) != code.digest else set()
-        elif code.own and code.name != "goldens" and fingerprints.of_code(code.kind, code.path) != code.digest:
-            changed.add(code.name)
+        elif code.own and code.name != "goldens":
+            # What is gone may be on the node that made the run. A script that needs it says so.
+            is_same = fingerprints.of_code(code.kind, code.path) in (code.digest, fingerprints.GONE)
+            changed |= set() if is_same else {code.name}
     if changed:
         raise GoldensError(
             f"{describe_code(sorted(changed))} changed since that run, so the script would try other code; "

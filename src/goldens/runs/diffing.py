@@ -1,6 +1,7 @@
 """What changed between two runs."""
 
 import math
+import os
 import sys
 from collections import Counter
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 from goldens.errors import GoldensError
 from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
 from goldens.model.identity import describe_code, differing
-from goldens.model.results import FINE, UNCHECKED, Incident, Result
+from goldens.model.results import FINE, UNCHECKED, WRONG, Incident, Result
 from goldens.runs.reading import Run
 
 
@@ -37,8 +38,7 @@ def diff_runs(old: Run, new: Run) -> Diff:
     if gaps := old.require_all_shards().gaps + new.require_all_shards().gaps:
         raise GoldensError("\n".join(gaps))
     diff = Diff(", ".join(map(str, old.paths)), ", ".join(map(str, new.paths)), RUN_CHANGES)
-    settings = [{**run.header.environment, "backend": run.header.backend or "none"} for run in (old, new)]
-    diff.versions = list(filter(None, [describe_versions(*settings)]))
+    diff.versions = list(filter(None, [describe_versions(_settings(old), _settings(new))]))
     if changed := differing(old.code, new.code):
         diff.versions.append(f"the code of {describe_code(changed)}")
     diff.incidents = _new_incidents(old.incidents, new.incidents)
@@ -52,6 +52,11 @@ def diff_runs(old: Run, new: Run) -> Diff:
         diff.changes.append(Change(case, "removed", mode, brief.op, fails=True, before=brief.status))
     diff.changes.sort(key=lambda change: (change.case, change.mode))
     return diff
+
+
+def _settings(run: Run) -> dict[str, str]:
+    kernels = {f"the kernel for {op}": os.path.basename(where) for op, where in run.header.impl.items()}
+    return {**run.header.environment, "backend": run.header.backend or "none", **kernels}
 
 
 def _new_incidents(old: list[Incident], new: list[Incident]) -> list[str]:
@@ -96,7 +101,7 @@ def _kind(before: _Brief, after: _Brief, reference_moved: bool) -> str:
             return "regressed"
         if after.status == "pass" or (after.status == "xpass" and before.status != "skip"):
             return "fixed"
-        if before.status in (*FINE, "xpass") and after.status not in FINE:
+        if before.status in (*FINE, *UNCHECKED, "xpass") and after.status in WRONG:
             return "regressed"
         if after.status in ("crash", "timeout"):  # worse than any way in which it failed before
             return "regressed"

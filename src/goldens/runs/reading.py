@@ -166,7 +166,7 @@ class Run:
                 counted[line.status] += 1
                 self.counts[line.mode][line.status] += 1
                 self._code[-1].update(line.code)
-                self._kernel_use.add(line.op, line.mode, line.status)
+                self._kernel_use.add(line.op, line.mode, model.kind_of_trial(line))
                 if (line.mode, line.status) == ("eager", "pass"):
                     self._passed_eagerly.add(line.case)
             elif isinstance(line, Incident):

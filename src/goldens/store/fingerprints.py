@@ -49,6 +49,6 @@ def _of_files(folder: str, names: list[str]) -> str:
 
 
 def _files(folder: str) -> Iterator[str]:
-    for parent, folders, names in os.walk(folder):
+    for parent, folders, names in os.walk(folder, followlinks=True):
         folders[:] = [it for it in folders if it not in ("__pycache__", "include") and not it.startswith(".")]
         yield from (f"{parent[len(folder) + 1 :]}/{name}".lstrip("/") for name in names)

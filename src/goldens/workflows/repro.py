@@ -79,11 +79,12 @@ def _write(store: Store, picked: Picked, case: CaseData, target: Target, run: Ru
         users_code.copy_loaded(run.code, homes[0], folder)
     environment = {key: it for key, it in run.header.environment.items() if key != "imported_code"} if run else {}
     policy = Policy(load_policy(store), {**environment, "device": target.device}, target.backend, set(target.kernels))
+    status = next((it.status for it in run.results() if (it.case, it.mode) == (case.name, mode)), "") if run else ""
     earlier = _earlier_calls(store, case, run) if mode == "dynamic" else []
     calls = {f"earlier{number}.npz": call for number, call in enumerate(earlier, 1)} | {"data.npz": (picked, case)}
     for file, (its_suite, its_case) in calls.items():
         leniency = leniency_for(policy, its_case, mode, target.device)[0]
-        write_data(folder / file, its_case, *open_case(store, its_suite, its_case), leniency, environment)
+        write_data(folder / file, its_case, *open_case(store, its_suite, its_case), leniency, environment, status)
     device = target.device + f":{target.cards[0]}" * bool(target.cards[0])
     text = script.script_text(device, mode, target.backend, extensions, op, {at: it[1] for at, it in calls.items()})
     (folder / "repro.py").write_text(text, encoding="utf-8")

@@ -107,6 +107,8 @@ class Repro:
         if then and (differences := describe_versions(then, now)):
             print(f"note: this differs from the run that the script was made from: {differences}")
         result = self._judge(recorded, op, spelling)
+        if result.status == "pass" and recorded.about["status"] in WRONG:
+            result.notes.append(f"note: the run had {recorded.about['status']}, which may need the cases before it")
         explanations = [text for failure in result.failures for text in failure.explanations.values()]
         code = 0 if result.status == "pass" else 1 if result.status in WRONG else COULD_NOT_CHECK
         verdict = f"{('PASS', 'FAIL', 'COULD NOT CHECK')[code]} {result.case}"

@@ -21,6 +21,7 @@ class Activity:
     launched: list[str] = field(default_factory=list)  # each name once, in order
     on_host: list[str] = field(default_factory=list)  # torch's ops that left their work to the host
     downloads: bool = False  # whether the caller itself, outside those ops, fetched a tensor
+    downloads_floats: bool = False
 
 
 @contextmanager
@@ -61,6 +62,7 @@ class _EventReader:
         downloaded = self._copied(inside, self._device, "cpu")
         if event.name in _TRANSFERS:
             activity.downloads |= bool(downloaded)
+            activity.downloads_floats |= any(is_inexact(it.dtype) for it in downloaded)
         elif self._used_host(event, downloaded, bool(kernels), self._copied(inside, "cpu", self._device)):
             activity.on_host.append(event.name)
 

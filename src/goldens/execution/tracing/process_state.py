@@ -132,6 +132,11 @@ _SETTINGS = {
 }
 
 
+def add_settings(switches: Mapping[str, tuple[Callable[[], Any], Callable[[Any], object]]]) -> None:
+    """A device's own, each as a getter and a setter."""
+    _SETTINGS.update({name: Setting(*switch) for name, switch in switches.items()})
+
+
 @contextmanager
 def contained(changes: Changes) -> Iterator[dict[str, Any]]:
     """Run users' code with those changes, and undo all afterwards. What it gives then holds the changes in force."""
