@@ -1,16 +1,21 @@
 import ast
+import graphlib
+import re
 import subprocess
 import sys
+from collections import Counter, defaultdict
 
 from workspace import ROOT, SMALL
+
+from goldens.cli.parser import build
 
 PACKAGE = ROOT / "src" / "goldens"
 # A module may import its own layer and those after it.
 LAYERS = [
-    {"__init__", "__main__", "cli", "pytest_plugin", "pytest_items"},
+    {"__init__", "__main__", "cli", "pytest_plugin", "pytest_items", "devices"},
     {"api"},
     {"workflows"},
-    {"repro", "report"},
+    {"engine", "repro", "report"},
     {"workers"},
     {"execution"},
     {"suites", "runs"},
@@ -40,7 +45,8 @@ def test_imports_point_down():
     ours = [(file, name.split(".")[1]) for file, name in imports() if name.startswith("goldens.")]
     assert [(file, name) for file, name in ours if layer(name) < layer(file.split("/")[0])] == []
     assert {file for file, name in ours if name == "execution" and not file.startswith("execution/")} == {
-        "workers/main.py"
+        "workers/main.py",
+        "devices.py",
     }
 
 
@@ -49,11 +55,49 @@ def test_each_heavy_library_has_one_home():
         return {file for file, name in imports() if f"{name}.".startswith(f"{library}.")}
 
     assert {file.split("/")[0] for file in users("torch")} == {"execution"}
-    assert users("torch.testing") == {"execution/harvest/opinfo.py"}
+    assert users("torch.testing") == {"execution/tracing/internals.py"}
     assert users("ray") == {"workers/cluster.py"}
     assert users("h5py") == {"store/hdf5.py"}
     assert users("pickle") == set()
     assert not [name for file, name in imports() if file.startswith("compare/rules/") and name.startswith("goldens")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    def file_of(name):
+        parts = name.split(".")[1:]
+        candidates = ("/".join(it) + end for it in (parts, parts[:-1]) for end in (".py", "/__init__.py"))
+        return next((it for it in candidates if it[0] not in "./" and (PACKAGE / it).is_file()), None)
+
+    graph = defaultdict(set)
+    for file, name in imports():
+        if name.startswith("goldens.") and file_of(name):
+            graph[file].add(file_of(name))
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > 100
+
+
+def test_workflows_are_the_commands_and_share_nothing_among_themselves():
+    assert {path.stem for path in (PACKAGE / "workflows").glob("[a-z]*.py")} == set(build()[1])
+    assert [it for it in imports() if it[0].startswith("workflows/") and it[1].startswith("goldens.workflows")] == []
+
+
+def test_private_apis_of_torch_are_behind_one_folder():
+    def private_uses(path):
+        for node in ast.walk(ast.parse(path.read_text())):
+            is_private = isinstance(node, ast.Attribute) and re.fullmatch(r"_[^_]\w*", node.attr)
+            if is_private and not re.fullmatch(r"self\.\w+|.*\._replace|self\._torch_npu\..*", ast.unparse(node)):
+                yield ast.unparse(node)
+
+    outside = [path for path in (PACKAGE / "execution").rglob("*.py") if path.parent.name != "tracing"]
+    assert [use for path in outside for use in private_uses(path)] == []
+    assert {file.rpartition("/")[0] for file, name in imports() if re.match(r"torch\b.*\._", name)} == {
+        "execution/tracing"
+    }
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (node for path in PACKAGE.rglob("*.py") for node in ast.walk(ast.parse(path.read_text())))
+    counts = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert [name for name, count in counts.items() if count > 1] == []
 
 
 def test_the_api_does_the_main_job_and_its_process_never_imports_torch(empty):

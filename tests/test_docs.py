@@ -14,7 +14,7 @@ from workspace import ROOT, STAND_IN, Workspace
 from goldens.cli.parser import build
 from goldens.suites.calls import parse_case
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Two of the shipped cases stand for the store, so that a page's unfiltered commands are quick.
 SUM = """
@@ -70,7 +70,7 @@ def test_its_links_scripts_and_flags_exist(page):
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
     assert [script for script in re.findall(r"tools/[\w.]*\w", text) if not (ROOT / script).exists()] == []
     flags = {flag for parser in build()[1].values() for flag in parser._option_string_actions}
-    assert set(re.findall(r"`(--(?!goldens|lf|junitxml)[\w-]+)", text)) <= flags
+    assert set(re.findall(r"`(--(?!goldens|quick|lf|junitxml)[\w-]+)", text)) <= flags
 
 
 def test_the_hash_example_is_right():

@@ -14,7 +14,7 @@ from goldens.model.npu import NpuOptions
 EVALUATED_FORMAT = 1
 
 
-class _Header(msgspec.Struct):
+class _Preamble(msgspec.Struct):
     format: int
     source: str = ""  # the digest of the Python file
     sha256: str = ""  # of the lines that follow
@@ -35,7 +35,7 @@ def render(source_digest: str, cases: Iterable[CaseData]) -> bytes:
     lines = [_Line(case.name, msgspec.Raw(case.call_json), case.tags, case.npu) for case in cases]
     body = msgspec.json.Encoder().encode_lines(lines)
     return (
-        msgspec.json.encode(_Header(EVALUATED_FORMAT, source_digest, hashlib.sha256(body).hexdigest())) + b"\n" + body
+        msgspec.json.encode(_Preamble(EVALUATED_FORMAT, source_digest, hashlib.sha256(body).hexdigest())) + b"\n" + body
     )
 
 
@@ -43,7 +43,7 @@ def parse(content: bytes, label: str) -> tuple[str, list[CaseData]]:
     """The source's digest, and the cases."""
     first, _, body = content.replace(b"\r\n", b"\n").partition(b"\n")
     try:
-        header = msgspec.json.decode(first, type=_Header)
+        header = msgspec.json.decode(first, type=_Preamble)
         check_format(header.format, EVALUATED_FORMAT, label)
         if hashlib.sha256(body).hexdigest() != header.sha256:
             raise ValueError("its lines do not match its digest")

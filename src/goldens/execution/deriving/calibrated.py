@@ -10,7 +10,7 @@ from goldens.errors import Unrecordable
 from goldens.execution.deriving import centring, factors, selections, sides, storing
 from goldens.execution.deriving.calibration import Calibration
 from goldens.execution.deriving.evidence import Evidence
-from goldens.execution.tensors import is_inexact
+from goldens.execution.tensors import dtype_name, is_inexact
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import RERUN_ERRORS, native, working
 from goldens.execution.tracing.trace import Step, bits, inexact_steps
@@ -43,6 +43,7 @@ def _in_widest_precision(evidence: Evidence, names: list[str]) -> Calibration:
 
 def _record(evidence: Evidence, calibration: Calibration, name: str) -> Calibrated:
     ref, dtype, centre = evidence.refs[name], evidence.dtype_of(name), calibration.centres[name]
+    computed_in = dtype_name(ref.dtype)  # a Python float is a float64, but only as precise as its tensors
     inexact = inexact_steps(evidence.steps_behind(name))
     products = [step for step in inexact if step.name in aten.USES_MATRIX_UNIT]
     operands = [it.dtype for step in products for it in step.inputs if is_inexact(it.dtype)]
@@ -62,9 +63,9 @@ def _record(evidence: Evidence, calibration: Calibration, name: str) -> Calibrat
         centre=stored_centre,
         unit=calibration.unit(name),
         terms=terms,
-        spread=storing.rounded_up(spread, dtype),
+        spread=storing.rounded_up(spread, computed_in),
         floor=0.0 if _is_relatively_accurate(inexact) else _to_three_digits(calibration.medians[name]),
-        native_error=None if native_error is None else storing.rounded_up(native_error, dtype),
+        native_error=None if native_error is None else storing.rounded_up(native_error, computed_in),
         mean_to_variance=_to_three_digits(calibration.lengths.mean_to_variance),
         distinct=centring.distinct_values(centre),
         is_product=bool(products),

@@ -16,7 +16,7 @@ from goldens.execution.deriving import attention, drift, storing
 from goldens.execution.deriving.doubt import can_jump
 from goldens.execution.deriving.evidence import Evidence
 from goldens.execution.deriving.lengths import Lengths
-from goldens.execution.tensors import is_inexact
+from goldens.execution.tensors import dtype_name, is_inexact
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import (
     RERUN_ERRORS,
@@ -152,7 +152,8 @@ class Calibration:
 
     def _differs_from_one_rounding(self, name: str) -> bool:
         """The trace cannot see inside a step, but the step's result can give its own roundings away."""
-        dtype, single, own = self._evidence.dtype_of(name), widen(self._single[name]), self._evidence.natives[name]
+        dtype = dtype_name(self._refs[name].dtype)
+        single, own = widen(self._single[name]), self._evidence.natives[name]
         differs = ~same(storing.round_to(single, dtype), own, inexact=True, any_zero=True)
         with np.errstate(all="ignore"):
             one_rounding = FORMATS[dtype].ulp(np.abs(single)) + _CANCELLATION * self.medians[name]

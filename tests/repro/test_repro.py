@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from test_judging import NAMES, SUITE
+from pairs import NAMES, SUITE
 from workspace import DROPS_LAST, SMALL, TESTS, bare_venv
 
 from goldens.cli import main

@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+from records import U, calibrated, scoring
+
+CENTRES = np.tile([3.0, -3.0], 50)
+ALLOWED = 2.0**-22 + 16 * (1e-6 + 3 * U)
+
+
+def bias(errors, **fields):
+    record = calibrated(CENTRES, spread=[1e-6] * 100, distinct=100, **fields)
+    verdict = scoring(record, CENTRES + errors)
+    assert verdict.scores.max() <= 1 and verdict.score >= abs(verdict.bias)
+    return verdict.bias
+
+
+def test_errors_that_point_toward_zero_add_up_and_others_cancel():
+    assert bias(-np.sign(CENTRES) * ALLOWED / 2) == pytest.approx(-0.5 / (0.1 + 1.5 / 10))
+    assert bias(ALLOWED / 2) == pytest.approx(0, abs=1e-6)
+
+
+def test_an_error_within_half_an_ulp_is_none():
+    assert bias(np.sign(CENTRES) * 2.0**-24) == 0
+
+
+def test_where_no_rounding_is_shared_two_native_errors_are_the_measure():
+    fields = {"rounds_inside": True, "rounds_alone": True, "native_error": [1e-3] * 100}
+    assert bias(np.sign(CENTRES) * 1e-3, **fields) == pytest.approx(1e-3 / (ALLOWED + 2e-3) / 0.25)
+
+
+def test_one_rounding_misses_as_often_each_way():
+    errors = np.sign(CENTRES) * np.where(np.arange(100) < 36, 0.6 * 2.0**-9, 0)
+    assert bias(errors, dtype="float16", rounds_once=True) == pytest.approx(0.36 / (0.01 + 5 * (0.36 / 100) ** 0.5))

@@ -1,0 +1,48 @@
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from records import a_sum
+from workspace import ROOT, SHIPPED, TESTS
+
+from goldens.compare.rule_table import RULES, derivers, find_rule, record_of, rule_of
+from goldens.compare.rules import AbsentFact, Leniency, judge
+from goldens.errors import Stale
+from goldens.store.golden_file import GoldenFile
+from goldens.store.store import Store
+
+
+def test_each_rule_has_one_newest_version_that_is_derived():
+    newest = {rule.name: rule for rule in sorted(RULES, key=lambda rule: rule.version)}
+    assert {rule for rule in RULES if rule.derived_in} == set(newest.values()) and len(derivers()) == len(newest)
+    with pytest.raises(Stale, match="upgrade goldens"):
+        find_rule("sum", 99)
+
+
+@pytest.mark.parametrize("path", [SHIPPED, *sorted(TESTS.glob("frozen/*/store"))])
+def test_the_records_declare_all_that_released_goldens_hold(path):
+    store = Store(path)
+    for entry in (entry for suite in store.recorded_suites() for entry in store.manifest(suite).values()):
+        golden = GoldenFile(store.golden(entry), entry.hash, entry.outputs)
+        for tensor in (tensor for tensor in golden.meta.tensors if np.prod(tensor.shape) < 10_000):
+            record = golden.expected(tensor)
+            assert (record.params(), record.facts().keys()) == (tensor.params, tensor.facts.keys())
+            assert rule_of(record)[:2] == (tensor.rule, tensor.version)
+
+
+def test_a_record_without_a_fact_is_refused():
+    record = a_sum()
+    with pytest.raises(AbsentFact, match="norm"):
+        type(record).from_disk("output", "float32", record.values, record.params(), {})
+
+
+@pytest.mark.parametrize("rule", RULES, ids=str)
+def test_the_manual_names_each_fact(rule):
+    manual = (ROOT / "docs/formats.md").read_text()
+    keys = [it.metadata["fact"] for it in fields(record_of(rule)) if "fact" in it.metadata]
+    assert keys and [key for key in keys if f"`{key}`" not in manual] == []
+
+
+def test_a_tolerance_takes_the_rules_place():
+    loose = Leniency(tolerance="allclose", rtol=0.1, atol=0.2)
+    assert [judge(a_sum(), {"output": np.array([it])}, loose).score for it in (3.25, 4)] == [0.5, 2]

@@ -1,0 +1,65 @@
+"""Which rule a call gets, and with which facts. In this process."""
+
+import numpy as np
+import pytest
+
+from goldens.compare.rule_table import find_rule, record_of
+from goldens.execution.calls import Subject
+from goldens.execution.operators import resolve
+from goldens.execution.recorder import compute_golden
+from goldens.model.inputs import InputCache
+from goldens.store.golden_file import dataset_name
+from goldens.suites.calls import parse_case
+
+
+def tensor(*shape, dtype="float32", **source):
+    return {"shape": list(shape), "dtype": dtype, **(source or {"uniform": [1, 2]})}
+
+
+def records(op, *args, **kwargs):
+    case = parse_case("s", "c", {"op": op, "args": list(args), "kwargs": kwargs})
+    meta, arrays = compute_golden(
+        Subject(resolve(op)), case.call, case.hash, InputCache().build(case.call, case.call.tensors(), None)
+    )
+    for index, it in enumerate(meta.tensors):
+        facts = {fact: arrays[dataset_name(index, fact)] for fact in it.facts}
+        yield record_of(find_rule(it.rule, it.version)).from_disk(
+            it.name, it.dtype, arrays[dataset_name(index)], it.params, facts
+        )
+
+
+@pytest.mark.parametrize(
+    ("call", "rules"),
+    [
+        (("torch.flip", tensor(4), [0]), ["Exact"]),
+        (("torch.sum", tensor(4, dtype="int32", integers=[0, 9])), ["Exact"]),
+        (("torch.sort", tensor(40)), ["Exact", "Exact"]),
+        (("torch.sort", tensor(40, integers=[0, 3])), ["Ties", "Ties"]),
+        (("torch.mm", tensor(3, 4), tensor(4, 5)), ["Sum"]),
+        (("torch.exp", tensor(4)), ["Calibrated"]),
+        (("torch.linalg.svd", tensor(3, 3)), ["Factors", "Calibrated", "Factors"]),
+    ],
+)
+def test_the_rule_follows_from_the_ops(call, rules):
+    assert [type(record).__name__ for record in records(*call)] == rules
+
+
+def test_a_sums_terms_and_norm():
+    (record,) = records("torch.sum", {"values": [[3, 4, 0], [0, 0, 2]], "dtype": "float32"}, 1)
+    assert (record.terms, record.deviations, record.norm.tolist()) == (3, 4, [5, 2])
+
+
+def test_constant_terms_drift_so_they_get_more_deviations():
+    (record,) = records("torch.sum", tensor(20_000, constant=0.7))
+    assert record.deviations > 20
+
+
+def test_a_spread_follows_the_condition_of_each_element():
+    (record,) = records("torch.exp", {"values": [0.5, 60], "dtype": "float32"})
+    relative = record.spread.astype(np.float64) / record.values / 2**-24
+    assert (record.terms, record.floor) == (1, 0) and relative[0] < 3 and 30 < relative[1] < 120
+
+
+def test_a_quotient_near_a_whole_number_has_two_sides():
+    (record,) = records("torch.floor_divide", {"values": [0.6, 0.75], "dtype": "float32"}, 0.1)
+    assert (record.low.tolist(), record.high.tolist()) == ([5, 7], [6, 7])

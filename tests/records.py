@@ -1,0 +1,49 @@
+"""Rules' records made by hand, and the verdicts on values. No process and no torch."""
+
+import numpy as np
+
+from goldens.compare.rules import Leniency, judge
+from goldens.compare.rules.calibrated import Calibrated
+from goldens.compare.rules.sum import Sum
+
+U = 2.0**-24
+
+
+def scoring(record, found, *profiles, **siblings):
+    return judge(record, {record.name: np.asarray(found), **siblings}, Leniency(frozenset(profiles)))
+
+
+def wrong(record, found, *profiles, **siblings):
+    return np.flatnonzero(scoring(record, found, *profiles, **siblings).scores > 1).tolist()
+
+
+def allowed_error(record, *profiles):
+    """The largest error that passes in a record of one element, by bisection."""
+    low, high = 0.0, 1e6
+    for _ in range(100):
+        middle = (low + high) / 2
+        low, high = (low, middle) if wrong(record, record.values + middle, *profiles) else (middle, high)
+    return low
+
+
+def _budgeted(values, fields):
+    common = {
+        "name": "output",
+        "dtype": "float32",
+        "values": np.array(values, float, ndmin=1),
+        "unit": U,
+        "distinct": 1,
+    }
+    flags = dict.fromkeys(("is_product", "is_single_product", "rounds_product"), False)
+    arrays = {key: np.array(it, ndmin=1) for key, it in fields.items() if isinstance(it, list)}
+    return common | flags | fields | arrays
+
+
+def a_sum(values=3.0, **fields):
+    return Sum(**_budgeted(values, {"terms": 100, "deviations": 5.0, "rounds_operand": False, "norm": [4.0]} | fields))
+
+
+def calibrated(values=3.0, **fields):
+    flags = dict.fromkeys(("rounds_inside", "rounds_once", "rounds_alone"), False)
+    defaults = {"terms": 1, "floor": 0.0, "mean_to_variance": 0.0, "spread": [1e-6], **flags}
+    return Calibrated(**_budgeted(values, defaults | fields))
