@@ -34,7 +34,7 @@ def _budgeted(values, fields):
         "unit": U,
         "distinct": 1,
     }
-    flags = dict.fromkeys(("is_product", "is_single_product", "rounds_product"), False)
+    flags = dict.fromkeys(("is_product", "is_single_product", "adds_partial_ulp"), False)
     arrays = {key: np.array(it, ndmin=1) for key, it in fields.items() if isinstance(it, list)}
     return common | flags | fields | arrays
 
@@ -44,6 +44,6 @@ def a_sum(values=3.0, **fields):
 
 
 def calibrated(values=3.0, **fields):
-    flags = dict.fromkeys(("rounds_inside", "rounds_once", "rounds_alone"), False)
-    defaults = {"terms": 1, "floor": 0.0, "mean_to_variance": 0.0, "spread": [1e-6], **flags}
+    flags = dict.fromkeys(("has_native_error", "is_rounded_once", "is_elementwise_chain"), False)
+    defaults = {"terms": 1, "median_size": 0.0, "square_to_variance": 0.0, "spread": [1e-6], **flags}
     return Calibrated(**_budgeted(values, defaults | fields))

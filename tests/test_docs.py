@@ -14,6 +14,8 @@ from workspace import ROOT, STAND_IN, Workspace
 from goldens.cli.parser import build
 from goldens.suites.calls import parse_case
 
+pytestmark = pytest.mark.slow
+
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 # Two of the shipped cases stand for the store, so that a page's unfiltered commands are quick.

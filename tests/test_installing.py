@@ -6,7 +6,10 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from workspace import ROOT, SHIPPED, Workspace, bare_venv, flip_bit, without_network
+
+pytestmark = pytest.mark.slow
 
 CHOSEN = ("cummin", "argsort", "--tag", "core")
 

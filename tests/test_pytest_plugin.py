@@ -2,7 +2,10 @@ import subprocess
 import sys
 from xml.etree import ElementTree
 
+import pytest
 from workspace import DROPS_LAST
+
+pytestmark = pytest.mark.slow
 
 GOLDENS = ("--goldens", "golden_store", "--goldens-device", "cpu", "--goldens-mode", "eager")
 

@@ -4,10 +4,13 @@ from collections import Counter
 import h5py
 import hdf5plugin  # noqa: F401
 import numpy as np
+import pytest
 import xxhash
 from workspace import SCALAR_KERNELS, SHIPPED, STAND_IN, snapshot
 
 import goldens
+
+pytestmark = pytest.mark.slow
 
 FROM_SHIPPED = ("--store", SHIPPED)
 

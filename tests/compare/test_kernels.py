@@ -9,6 +9,8 @@ from workspace import SHIPPED, TESTS, Workspace
 sys.path.insert(0, str(TESTS / "inputs"))
 import kernels
 
+pytestmark = pytest.mark.slow
+
 FIVE = ["sum", "addmm", "argsort", "cummin", "fill_"]
 SUITE = """
 from goldens import Case, integers, uniform

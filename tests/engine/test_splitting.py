@@ -8,6 +8,8 @@ import psutil
 import pytest
 from workspace import SHIPPED, SMALL, Workspace
 
+pytestmark = pytest.mark.slow
+
 MANY = """
 [[case]]
 name = "sum"

@@ -6,6 +6,8 @@ import time
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 # Each route reads the number of terms to drop from a file of its own.
 ROUTES = """
 import ctypes, os, runpy, subprocess, sys

@@ -1,6 +1,7 @@
 import hashlib
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from workspace import SCALAR_KERNELS, SHIPPED
@@ -75,6 +76,7 @@ def test_spelling_and_order_do_not(name, dtype, low, npu, tags, defaults, chance
     assert read_toml_suite("other", text, "other.toml")[0].hash == hash_of()
 
 
+@pytest.mark.slow
 def test_goldens_recorded_with_other_cpu_kernels_replay(empty):
     empty.run("init")
     chosen = ["sum", "cummin", "argsort", "addmm/long", "addmm/layout", "fill/special"]

@@ -9,6 +9,8 @@ import pytest
 from playwright.sync_api import sync_playwright
 from workspace import Workspace
 
+pytestmark = pytest.mark.slow
+
 NAMES = ["<script>", "</script><img src=x onerror=alert(1)>", "a|b *c* [d](e)"]
 SUITE = "".join(
     f"[[case]]\nname = '{name}'\nop = 'torch.sum'\nmatrix.dtype = ['float32', 'float16']\n"

@@ -8,6 +8,8 @@ from workspace import DROPS_LAST, SMALL, TESTS, bare_venv
 
 from goldens.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory):

@@ -2,7 +2,10 @@ import os
 import zipfile
 
 import damage_files
+import pytest
 from workspace import SMALL, flip_bit, snapshot
+
+pytestmark = pytest.mark.slow
 
 BUNDLE = ("--store", "b.goldens")
 

@@ -5,7 +5,10 @@ import subprocess
 import time
 
 import kill_recorder
+import pytest
 from workspace import SMALL
+
+pytestmark = pytest.mark.slow
 
 SLOW = """
 import os, time

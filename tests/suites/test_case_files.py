@@ -18,6 +18,7 @@ def test_any_editors_encoding_gives_the_same_hashes(small, encoding):
     small.run("verify")
 
 
+@pytest.mark.slow
 def test_a_store_survives_line_ending_conversion_and_chinese_names(small):
     small.recorded("算子.toml", ONE.replace("'one'", "'求和'"))
     for path in small.store.rglob("*"):

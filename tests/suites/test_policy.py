@@ -1,6 +1,8 @@
 import pytest
 from workspace import DROPS_LAST, STAND_IN, TESTS
 
+pytestmark = pytest.mark.slow
+
 
 def test_skips_and_known_failures(small):
     small.policy("""

@@ -1,7 +1,10 @@
 import subprocess
 import sys
 
+import pytest
 from workspace import ROOT, without_network
+
+pytestmark = pytest.mark.slow
 
 
 def test_two_nodes_equal_a_local_run_when_one_is_killed():

@@ -1,6 +1,9 @@
 import json
 
+import pytest
 from workspace import DROPS_LAST, SHIPPED, SMALL, flip_bit
+
+pytestmark = pytest.mark.slow
 
 NUDGE = """
 import os, torch

@@ -1,4 +1,7 @@
+import pytest
 from workspace import SHIPPED, STAND_IN
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_machine_that_can_do_everything(empty):

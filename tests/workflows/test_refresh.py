@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from workspace import SMALL, Workspace, snapshot
 
+pytestmark = pytest.mark.slow
+
 # The environment stands in for an upgrade that moves the reference.
 DRIFTING = """
 import os

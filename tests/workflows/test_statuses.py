@@ -3,6 +3,8 @@
 import pytest
 from workspace import SMALL, STAND_IN, flip_bit
 
+pytestmark = pytest.mark.slow
+
 BY_ROWS = """
 [[case]]
 name = "sum"

@@ -26,10 +26,10 @@ def of_values(
         failure.message = f"{failure.count:,} of {failure.total:,} elements {problem}; {_worst(failure)}"
         failure.explanations = {} if scoring.problem else explain(expected, found, wrong, inputs)
     else:
-        direction = "away from" if scoring.bias > 0 else "toward"
+        direction = "away from" if scoring.lean > 0 else "toward"
         failure.message = (
             f"each of {failure.total:,} elements is within its budget, but the errors lean {direction} zero, "
-            f"{abs(scoring.bias):.3g} times as much as rounding allows; {_worst(failure)}"
+            f"{abs(scoring.lean):.3g} times as much as rounding allows; {_worst(failure)}"
         )
     bins = np.searchsorted(np.array(HISTOGRAM_EDGES, np.float32), scoring.scores)
     failure.histogram = np.bincount(bins, minlength=len(HISTOGRAM_EDGES) + 1).tolist()

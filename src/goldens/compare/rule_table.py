@@ -3,6 +3,9 @@
 A rule has a record: a dataclass with what a golden keeps for it, whose method `judge` gives the verdict. Its deriving
 module has a function `derive`, which makes that record at recording. Both are named here and not imported, since a
 manifest needs only the versions, and a node never loads the deriving code.
+
+execution/deriving/choose.py calls the deriving modules. compare/call.py calls the judges, with the profiles that
+compare/leniency.py takes from the policy; a device's `wanted_switches` gets the same profiles.
 """
 
 import importlib
@@ -21,7 +24,7 @@ class Rule(NamedTuple):
     derived_in: str | None  # None once a newer version has taken over: a released one must still replay
 
 
-# At recording, each tensor goes to the first rule that takes it.
+# At recording, each tensor goes to the first rule that takes it. `calibrated` takes all that is left.
 RULES = (
     Rule("ties", 1, record="compare.rules.ties.Ties", derived_in="execution.deriving.ties"),
     Rule("exact", 1, record="compare.rules.exact.Exact", derived_in="execution.deriving.exact"),

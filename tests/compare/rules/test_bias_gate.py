@@ -9,8 +9,8 @@ ALLOWED = 2.0**-22 + 16 * (1e-6 + 3 * U)
 def bias(errors, **fields):
     record = calibrated(CENTRES, spread=[1e-6] * 100, distinct=100, **fields)
     verdict = scoring(record, CENTRES + errors)
-    assert verdict.scores.max() <= 1 and verdict.score >= abs(verdict.bias)
-    return verdict.bias
+    assert verdict.scores.max() <= 1 and verdict.score >= abs(verdict.lean)
+    return verdict.lean
 
 
 def test_errors_that_point_toward_zero_add_up_and_others_cancel():
@@ -23,10 +23,10 @@ def test_an_error_within_half_an_ulp_is_none():
 
 
 def test_where_no_rounding_is_shared_two_native_errors_are_the_measure():
-    fields = {"rounds_inside": True, "rounds_alone": True, "native_error": [1e-3] * 100}
+    fields = {"has_native_error": True, "is_elementwise_chain": True, "native_error": [1e-3] * 100}
     assert bias(np.sign(CENTRES) * 1e-3, **fields) == pytest.approx(1e-3 / (ALLOWED + 2e-3) / 0.25)
 
 
 def test_one_rounding_misses_as_often_each_way():
     errors = np.sign(CENTRES) * np.where(np.arange(100) < 36, 0.6 * 2.0**-9, 0)
-    assert bias(errors, dtype="float16", rounds_once=True) == pytest.approx(0.36 / (0.01 + 5 * (0.36 / 100) ** 0.5))
+    assert bias(errors, dtype="float16", is_rounded_once=True) == pytest.approx(0.36 / (0.01 + 5 * (0.36 / 100) ** 0.5))

@@ -13,16 +13,16 @@ PLAIN = 16 * (S + 3 * U)
     [
         ({}, "", ULP + PLAIN),
         ({"terms": 100}, "", ULP + 40 * (S + 3 * U)),
-        ({"floor": 7.0}, "", ULP + 16 * (S + 10 * U)),
-        ({"rounds_inside": True, "native_error": [1e-3]}, "", ULP + PLAIN + 8e-3),
-        ({"rounds_product": True, "partial_result": [40.0]}, "", ULP + PLAIN + 2.0**-18),
+        ({"median_size": 7.0}, "", ULP + 16 * (S + 10 * U)),
+        ({"has_native_error": True, "native_error": [1e-3]}, "", ULP + PLAIN + 8e-3),
+        ({"adds_partial_ulp": True, "partial_result": [40.0]}, "", ULP + PLAIN + 2.0**-18),
         ({"is_single_product": True}, "hf32", ULP + PLAIN + 2.0**-12 * (4 * S / U + 2 * 3)),
         ({"is_product": True, "terms": 16}, "truncating_accumulator", ULP + PLAIN + 4 * (S + 3 * U)),
-        ({"mean_to_variance": 1e4, "terms": 16}, "one_pass_variance", ULP + PLAIN + 16 * U * 1e4 * 3),
-        ({"mean_to_variance": 1e9}, "one_pass_variance", 2 * ULP + PLAIN + 3 / 2),
+        ({"square_to_variance": 1e4, "terms": 16}, "one_pass_variance", ULP + PLAIN + 16 * U * 1e4 * 3),
+        ({"square_to_variance": 1e9}, "one_pass_variance", 2 * ULP + PLAIN + 3 / 2),
         ({"dtype": "float16"}, "half_intermediates", HALF_ULP + PLAIN + 2.0**-10 * (2 * S / U + 4 * 3) + 2.0**-24),
         ({}, "half_intermediates", ULP + PLAIN),
-        ({"mean_to_variance": 1e4, "is_product": True, "is_single_product": True}, "", ULP + PLAIN),
+        ({"square_to_variance": 1e4, "is_product": True, "is_single_product": True}, "", ULP + PLAIN),
     ],
 )
 def test_what_is_allowed(fields, profile, allowed):

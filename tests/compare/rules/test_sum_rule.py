@@ -12,7 +12,7 @@ HALF_ULP, ACCUMULATION = 2.0**-23, 5 * U * 10 * 5
     [
         ({}, "", 0),
         ({"terms_so_far": [400]}, "", ACCUMULATION),
-        ({"rounds_product": True, "partial_result": [40.0]}, "", 2.0**-18),
+        ({"adds_partial_ulp": True, "partial_result": [40.0]}, "", 2.0**-18),
         ({"rounds_operand": True}, "", 2 * 2.0**-23 * 4),
         ({"is_single_product": True}, "hf32", 2.0**-12 * (5 * 4 + 2 * 3)),
         ({"is_single_product": True}, "tf32", 2.0**-11 * (5 * 4 + 2 * 3)),

@@ -57,7 +57,7 @@ def test_constant_terms_drift_so_they_get_more_deviations():
 def test_a_spread_follows_the_condition_of_each_element():
     (record,) = records("torch.exp", {"values": [0.5, 60], "dtype": "float32"})
     relative = record.spread.astype(np.float64) / record.values / 2**-24
-    assert (record.terms, record.floor) == (1, 0) and relative[0] < 3 and 30 < relative[1] < 120
+    assert (record.terms, record.median_size) == (1, 0) and relative[0] < 3 and 30 < relative[1] < 120
 
 
 def test_a_quotient_near_a_whole_number_has_two_sides():

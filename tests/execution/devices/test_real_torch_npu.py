@@ -11,6 +11,8 @@ from importlib.metadata import version
 import pytest
 from workspace import ROOT, SHIPPED, TESTS, Workspace
 
+pytestmark = pytest.mark.slow
+
 VERSION = ".".join(version("torch").split(".")[:2]) + ".0"
 BUILD = ROOT / "build" / f"torch_npu-{VERSION}"
 KERNELS = {

@@ -6,9 +6,12 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from workspace import ROOT, SCALAR_KERNELS, TESTS
 
 import goldens
+
+pytestmark = pytest.mark.slow
 
 CAPTURE = ("capture", "--suite", "mine")
 

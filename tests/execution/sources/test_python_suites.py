@@ -4,6 +4,8 @@ from workspace import STAND_IN
 
 import goldens
 
+pytestmark = pytest.mark.slow
+
 DESIGN = """
 import os
 import torch

@@ -1,4 +1,7 @@
+import pytest
 from workspace import STAND_IN, TESTS
+
+pytestmark = pytest.mark.slow
 
 
 def test_real_compiler_bugs_are_caught(empty):

@@ -64,6 +64,7 @@ def test_a_change_is_undone_and_comes_back_for_the_same_code(name):
     assert not shows()
 
 
+@pytest.mark.slow
 def test_a_kernels_settings_reach_neither_the_judge_nor_another_op(empty):
     case = "[[case]]\nname = '{0}'\nop = 'torch.{0}'\nargs = [{{ dtype = 'float32', values = [1e-40, 1.0] }}{1}]\n"
     empty.recorded(
@@ -73,6 +74,7 @@ def test_a_kernels_settings_reach_neither_the_judge_nor_another_op(empty):
     assert empty.replay(empty.impl("torch.clone", flushing), code=1).statuses() == {"clone": "fail", "maximum": "pass"}
 
 
+@pytest.mark.slow
 def test_one_suite_cannot_change_anothers_goldens(empty):
     suite = """
         import torch

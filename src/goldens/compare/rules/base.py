@@ -48,14 +48,14 @@ class Scoring:
 
     scores: Array
     allowed: Callable[[int], str] = lambda index: "no difference"
-    bias: float = 0.0  # signed; its size is a share of what is allowed, too
+    lean: float = 0.0  # the bias gate's score: signed, and its size is a share of what is allowed, too
     problem: str = ""  # what is wrong, where "differs from the recording" would mislead
 
     @property
     def score(self) -> float:
         """Wrong elements come first, as they do in the failure's message."""
         worst = float(self.scores.max(initial=0.0))
-        return worst if worst > 1 else max(worst, abs(self.bias))
+        return worst if worst > 1 else max(worst, abs(self.lean))
 
 
 def as_scores(wrong: Array) -> Array:
@@ -107,7 +107,10 @@ class Expected:
 
 @dataclass(kw_only=True)
 class TwoSided(Expected):
-    """Near a discontinuity, rounding may land an element on either side. execution/deriving/sides.py finds them."""
+    """Near a discontinuity, rounding may land an element on either side.
+
+    execution/deriving/sides.py finds the sides in the reruns of flips.py, which move each value as doubt.py says.
+    """
 
     low: Array | None = fact("low", None)  # the lowest right value
     high: Array | None = fact("high", None)  # the highest

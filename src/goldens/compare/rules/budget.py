@@ -1,4 +1,4 @@
-"""What the `sum` and `calibrated` rules share: an element may lie h·ulp + b from its float64 centre r.
+"""What the `sum` and `calibrated` rules share: an element may lie h·ulp + b + f from its float64 centre r.
 
 Each rule gives its own h and b. The letters are those of docs/verdicts.md. A constant that is called tuned has no
 derivation: it was set so that right kernels pass in tools/scorecard.py and tools/opinfo_sweep.py.
@@ -30,7 +30,7 @@ class Allowance(NamedTuple):
 
     centre: Array  # r
     rounding: Array  # h·ulp, for the final rounding to the output's dtype
-    budget: Array  # b, for all that came before it
+    budget: Array  # b + f, for all that came before it
 
 
 def column(values: Array, part: slice) -> Array:
@@ -44,10 +44,10 @@ class Budgeted(TwoSided):
 
     unit: float = param("unit")  # u
     terms: int = param("terms")  # n
-    distinct: int = param("distinct")  # N: how many independent roundings the bias gate may count on
+    distinct: int = param("distinct")  # N: for the bias gate, from execution/deriving/centring.py
     is_product: bool = param("product")  # a matrix unit computes it
     is_single_product: bool = param("single_product")  # and from float32 operands
-    rounds_product: bool = param("rounds_product")  # a right kernel may round P to the output's dtype
+    adds_partial_ulp: bool = param("rounds_product")  # b has the term ulp(P)
     partial_result: Array | None = fact("partial", None)  # |P|, the result before its bias is added
     addend: Array | None = fact("addend", None)  # that bias, for the second centre
     centre: Array | None = fact("centre", None)  # r, unless `values` is r already
@@ -57,7 +57,7 @@ class Budgeted(TwoSided):
         return FORMATS[self.dtype]
 
     def budget(self, size: Array, part: slice, profiles: frozenset[str]) -> Array:
-        """b without f. `size` is |r|."""
+        """b. `size` is |r|."""
         raise NotImplementedError
 
     def typical_error(self, allowance: Allowance, part: slice) -> Array:
@@ -72,7 +72,7 @@ class Budgeted(TwoSided):
         return found
 
     def operand_error(self, profiles: frozenset[str]) -> float:
-        """e, or 0 if no profile that shortens operands applies."""
+        """e, or 0 if no profile that shortens operands applies. ../leniency.py says which profiles do."""
         allowed = [error for profile, error in _OPERAND_ERRORS.items() if profile in profiles]
         return max(allowed) if allowed and self.is_single_product else 0.0
 
@@ -100,20 +100,20 @@ class Budgeted(TwoSided):
             shares = self._shares(got, first)
             if self.addend is not None:
                 allowances.append(self.allowance(self._second_centre(got, first, part), part, profiles))
-                if not self.rounds_product:  # or else the budget has allowed for it already
+                if not self.adds_partial_ulp:  # or else the budget has allowed for it already
                     shares = np.minimum(shares, self._shares(got, allowances[1]))
-            counts_for_bias = np.isfinite(got) & np.isfinite(first.centre)
+            counts_in_gate = np.isfinite(got) & np.isfinite(first.centre)
             if sides := self.sides(part):
                 shares = np.minimum(shares, self._shares_of_sides(got, sides, part, profiles))
-                counts_for_bias &= widen(sides[0]) == widen(sides[1])
+                counts_in_gate &= widen(sides[0]) == widen(sides[1])
             scores[part] = _as_told(shares, got, first)
             for gate, allowance in zip(gates, allowances):
-                self._add_to_gate(gate, got, allowance, counts_for_bias, part)
-        bias = min((gate.score() for gate in gates), key=abs)  # a kernel keeps to one of the centres
-        return Scoring(scores, partial(self._describe_allowed, profiles), bias=bias)
+                self._add_to_gate(gate, got, allowance, counts_in_gate, part)
+        lean = min((gate.score() for gate in gates), key=abs)  # a kernel keeps to one of the centres
+        return Scoring(scores, partial(self._describe_allowed, profiles), lean=lean)
 
     def _shares(self, got: Array, allowance: Allowance) -> Array:
-        """(|y − r| − h·ulp) / b, so that the final rounding uses none of the budget."""
+        """(|y − r| − h·ulp) / (b + f), so that the final rounding uses none of the budget."""
         centre, rounding, budget = allowance
         shares = np.maximum(np.abs(got - centre) - rounding, 0) / budget
         not_finite = ~(np.isfinite(got) & np.isfinite(centre))
@@ -164,7 +164,7 @@ class Budgeted(TwoSided):
 
 
 def _as_told(shares: Array, got: Array, allowance: Allowance) -> Array:
-    """A wrong element's score is what its message tells: |y − r| / (h·ulp + b)."""
+    """A wrong element's score is what its message tells: |y − r| / (h·ulp + b + f)."""
     wrong = shares > 1
     if not wrong.any():
         return shares

@@ -28,8 +28,8 @@ class Factors(Expected):
     def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
         matrix, got = widen(self.matrix), widen(found[self.name])
         norm = np.maximum(np.linalg.norm(matrix, axis=(-2, -1)), _SMALLEST_NORM)  # ‖A‖
-        rows = max(*matrix.shape[-2:], _FEWEST_ROWS)  # m
-        budget = _EPS_PER_ROW * FORMATS[self.dtype].eps * rows  # 16·eps·m
+        longer_side = max(*matrix.shape[-2:], _FEWEST_ROWS)  # m
+        budget = _EPS_PER_ROW * FORMATS[self.dtype].eps * longer_side  # 16·eps·m
         if self.kind == "spectrum":
             wrong = _unmatched(widen(self.values), got, budget * norm * required(self.condition, "condition"))
             return Scoring(as_scores(wrong), lambda index: "the recorded eigenvalues, in any order")

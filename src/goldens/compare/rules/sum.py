@@ -28,7 +28,7 @@ class Sum(Budgeted):
         norm = column(self.norm, part)
         terms = self.terms if self.terms_so_far is None else column(self.terms_so_far, part)
         budget = self.deviations * self.unit * np.sqrt(terms) * np.hypot(norm, size)  # λ·u·√(n·(Q + r²))
-        if self.rounds_product:
+        if self.adds_partial_ulp:
             budget += self.format.ulp(self.partial_size(part))  # ulp(P)
         if self.rounds_operand:
             budget += _SCALED_OPERAND_EPS * self.format.eps * norm  # 2·eps·√Q

@@ -13,9 +13,10 @@ from goldens.execution.deriving.evidence import Evidence
 from goldens.execution.tensors import dtype_name, is_inexact
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import RERUN_ERRORS, native, working
-from goldens.execution.tracing.trace import Step, bits, inexact_steps
+from goldens.execution.tracing.trace import Step, bits, inexact_steps, is_half
 
-_MOST_OWN_BIAS = 0.3  # if the CPU's own result leans more than this, other right ones may fail the sharper gate. Tuned.
+# If the CPU's own result scores more in the sharper bias gate, other right ones may fail it. Tuned.
+_MOST_OWN_GATE_SCORE = 0.3
 
 
 def derive(evidence: Evidence, names: list[str]) -> list[Calibrated]:
@@ -53,7 +54,7 @@ def _record(evidence: Evidence, calibration: Calibration, name: str) -> Calibrat
     if name in calibration.drifts:  # the budget multiplies s by k, and a drift is a bound already
         spread = np.maximum(spread, calibration.drifts[name] / spread_factor(terms))
     native_error = calibration.native_errors.get(name)
-    rounds_inside = native_error is not None
+    has_native_error = native_error is not None
     is_elementwise = terms == 1 and all(step.results[0].shape == ref.shape for step in inexact)
     values, stored_centre = centring.centred(evidence, name, centre)
     record = Calibrated(
@@ -64,21 +65,21 @@ def _record(evidence: Evidence, calibration: Calibration, name: str) -> Calibrat
         unit=calibration.unit(name),
         terms=terms,
         spread=storing.rounded_up(spread, computed_in),
-        floor=0.0 if _is_relatively_accurate(inexact) else _to_three_digits(calibration.medians[name]),
+        median_size=0.0 if _is_relatively_accurate(inexact) else _to_three_digits(calibration.medians[name]),
         native_error=None if native_error is None else storing.rounded_up(native_error, computed_in),
-        mean_to_variance=_to_three_digits(calibration.lengths.mean_to_variance),
+        square_to_variance=_to_three_digits(calibration.lengths.square_to_variance),
         distinct=centring.distinct_values(centre),
         is_product=bool(products),
         is_single_product=32 in map(bits, operands),
-        rounds_inside=rounds_inside,
-        rounds_once=terms > 1 and len(inexact) == 1 and bits(ref.dtype) < 32 and not rounds_inside,
-        rounds_alone=rounds_inside and is_elementwise,
-        rounds_product=False,
+        has_native_error=has_native_error,
+        is_rounded_once=terms > 1 and len(inexact) == 1 and is_half(ref.dtype) and not has_native_error,
+        is_elementwise_chain=has_native_error and is_elementwise,
+        adds_partial_ulp=False,
     )
-    _allow_for_late_bias(record, calibration, is_half=bits(ref.dtype) < 32)
+    _allow_for_late_bias(record, calibration, in_half=is_half(ref.dtype))
     _allow_for_any_order(record, evidence)
-    if record.rounds_alone and abs(judge(record, evidence.natives, Leniency()).bias) > _MOST_OWN_BIAS:
-        record.rounds_alone = False
+    if record.is_elementwise_chain and abs(judge(record, evidence.natives, Leniency()).lean) > _MOST_OWN_GATE_SCORE:
+        record.is_elementwise_chain = False
     return record
 
 
@@ -91,18 +92,18 @@ def _to_three_digits(number: float) -> float:
     return float(f"{number:.3g}")
 
 
-def _allow_for_late_bias(record: Calibrated, calibration: Calibration, is_half: bool) -> None:
+def _allow_for_late_bias(record: Calibrated, calibration: Calibration, in_half: bool) -> None:
     """A right kernel may round P to the output's dtype before it adds the bias."""
     partial_result = calibration.without_bias(record.name)
     if partial_result is None:
         return
     with np.errstate(all="ignore"):
-        if is_half:
+        if in_half:
             bias = np.nan_to_num(calibration.centres[record.name] - partial_result, posinf=0, neginf=0)
             record.addend = storing.round_to(bias, record.dtype)
         # For a product the second centre says it all. A normalisation may round at its weight as well.
-        if not (is_half and record.is_product):
-            record.rounds_product = True
+        if not (in_half and record.is_product):
+            record.adds_partial_ulp = True
             record.partial_result = storing.rounded_up(np.abs(partial_result), record.dtype)
 
 

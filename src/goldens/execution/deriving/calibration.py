@@ -27,7 +27,7 @@ from goldens.execution.tracing.rerun import (
     with_changed_inputs,
     working,
 )
-from goldens.execution.tracing.trace import Ref, Step, bits, inexact_steps
+from goldens.execution.tracing.trace import Ref, Step, bits, inexact_steps, is_half
 
 Results = Mapping[str, Array]  # of one run, by tensor
 
@@ -77,7 +77,7 @@ class Calibration:
         return widen(run[name]) if run else None
 
     def _spreads(self) -> Results:
-        """s: the distance from r of the plain float32 run, and of those whose inputs were moved by up to an ulp."""
+        """s: the distance from r of the plain float32 run, and of those whose inputs were moved by up to an eps."""
         runs = chain([self._single], self._moved_runs())
         return self._root_mean_square(((run, self.centres) for run in runs), lambda name: math.sqrt(self.unit(name)))
 
@@ -97,7 +97,7 @@ class Calibration:
                 yield run
 
     def _moved(self, tensor: torch.Tensor, inward: bool = False) -> torch.Tensor:
-        """Each element moved by up to about one ulp, either way or toward zero. Zeros, infinities and NaNs stay."""
+        """Each element moved by up to eps of its size, either way or toward zero. Zeros, infinities and NaNs stay."""
         if tensor.is_complex():
             parts = self._moved(torch.view_as_real(tensor.resolve_conj()), inward)
             return torch.view_as_complex(parts.contiguous())
@@ -141,14 +141,14 @@ class Calibration:
     def _rounds_inside(self, name: str) -> bool:
         """Whether the native call rounds to half precision before its last step."""
         dtype, inexact = self._refs[name].dtype, inexact_steps(self._steps[name])
-        narrow = [step for step in inexact if any(is_inexact(it.dtype) and bits(it.dtype) < 32 for it in step.results)]
+        narrow = [step for step in inexact if any(is_inexact(it.dtype) and is_half(it.dtype) for it in step.results)]
         if not narrow:
             return False
         if any(step.feeds(other) for step in narrow for other in inexact):
             return True
         if any(len(step.results) == 1 and step.results[0].dtype != dtype for step in narrow):
             return True
-        return bits(dtype) < 32 and self._differs_from_one_rounding(name)
+        return is_half(dtype) and self._differs_from_one_rounding(name)
 
     def _differs_from_one_rounding(self, name: str) -> bool:
         """The trace cannot see inside a step, but the step's result can give its own roundings away."""

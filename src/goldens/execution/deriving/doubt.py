@@ -8,9 +8,9 @@ import torch
 from goldens.execution.tensors import from_array, is_inexact, to_array
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import Arguments, with_changed_inputs, working
-from goldens.execution.tracing.trace import Ref, Step, Trace, bits
+from goldens.execution.tracing.trace import Ref, Step, Trace, is_half
 
-_ULPS_OF_DOUBT = 8  # of float32, or of float64 if all is in that: half the calibrated rule's least k. Tuned.
+_EPS_OF_DOUBT = 8  # of float32, or of float64 if all is in that: half the calibrated rule's least k. Tuned.
 
 # A multiply-and-fold hash. The factor is 2⁶⁴ over the golden ratio; any bit in the middle of the result will do.
 _HASH_FACTOR = np.uint64(0x9E3779B97F4A7C15)
@@ -42,10 +42,10 @@ class Doubt:
         refs = [ref for it in (*self._before, step) for ref in it.inputs + it.results if is_inexact(ref.dtype)]
         self._coarsest = max((ref.dtype for ref in refs), key=lambda dtype: torch.finfo(dtype).eps)
         # The errors of the arithmetic itself.
-        self._fine = _ULPS_OF_DOUBT * torch.finfo(working(self._coarsest)).eps
+        self._fine = _EPS_OF_DOUBT * torch.finfo(working(self._coarsest)).eps
         # One rounding to half precision for each step, adding up at random.
         roundings = max(len(self._before), 1)
-        self._coarse = torch.finfo(self._coarsest).eps * roundings**0.5 if bits(self._coarsest) < 32 else 0.0
+        self._coarse = torch.finfo(self._coarsest).eps * roundings**0.5 if is_half(self._coarsest) else 0.0
 
     def slack(self, keys: torch.Tensor) -> torch.Tensor:
         """d for each of a selection's keys."""
@@ -73,7 +73,8 @@ class Doubt:
         is_chain = len(self._before) > 1
         if not is_chain and all(it.name in ("mul", "div") or it.narrows for it in self._before):
             return 0.0
-        return self._typical_size(args) * (self._fine + self._coarse if is_chain else self._fine)
+        relative = self._fine + self._coarse if is_chain else self._fine
+        return self._typical_size(args) * relative
 
     def _typical_size(self, args: Arguments) -> float:
         """The mean size in the first doubtful argument."""

@@ -14,13 +14,13 @@ from goldens.execution.tracing.trace import Ref, Step, flat
 # counts as (n·c/20)² where that is more. Tuned; it cannot be more for n up to 20².
 _REPEATS_PER_ROOT = 20
 _SAMPLED_TERMS = 4096
-_MOST_MEAN_TO_VARIANCE = 1e30  # for a variance of zero
+_MOST_SQUARE_TO_VARIANCE = 1e30  # for a variance of zero
 
 
 class Lengths:
     def __init__(self) -> None:
         self.terms: dict[Step, int] = {}  # n, for each step that reduces
-        self.mean_to_variance = 0.0  # v: E[x²] over the variance, which is what a one-pass variance loses
+        self.square_to_variance = 0.0  # v: E[x²] over the variance, which is what a one-pass variance loses
 
     def watch(self, step: Step, args: Arguments) -> Any:
         if step.rounds and (length := _reduction_length(step)) > 1:
@@ -28,8 +28,8 @@ class Lengths:
         result = run_step(step, args)
         ratios = _squared_mean_to_variance(step, args, result)
         if ratios is not None and ratios.numel():
-            largest = float(ratios.nan_to_num(0, _MOST_MEAN_TO_VARIANCE).max())
-            self.mean_to_variance = max(self.mean_to_variance, 1 + largest)
+            largest = float(ratios.nan_to_num(0, _MOST_SQUARE_TO_VARIANCE).max())
+            self.square_to_variance = max(self.square_to_variance, 1 + largest)
         return result
 
 

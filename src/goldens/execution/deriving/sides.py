@@ -65,7 +65,9 @@ def add_sides(expected: TwoSided, alternatives: Iterable[Array]) -> None:
     with np.errstate(all="ignore"):
         for values, outside in failing:
             is_lower = values.real < low.real
-            is_higher = ~(values.real < centre.real) & ~(values.real < high.real)  # so a NaN goes to the high side
+            # Negated comparisons, so that a NaN goes to the high side.
+            is_above_centre = ~(values.real < centre.real)
+            is_higher = is_above_centre & ~(values.real < high.real)
             np.copyto(low, values, where=outside & is_lower)
             np.copyto(high, values, where=outside & is_higher)
     expected.low, expected.high, expected.between = low, high, np.zeros(centre.shape, bool)

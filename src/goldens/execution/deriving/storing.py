@@ -45,4 +45,5 @@ def round_to(values: Array, dtype: str) -> Array:
 
 def sample(flat: _Flat, about: int) -> _Flat:
     """Evenly spaced elements. The step is odd, so that it does not fall in with a power-of-two row."""
-    return flat[:: len(flat) // about | 1]
+    step = len(flat) // about
+    return flat[:: step if step % 2 else step + 1]

@@ -15,7 +15,7 @@ from goldens.execution.deriving.evidence import Evidence
 from goldens.execution.tensors import to_array
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import Arguments, Rerun, run_step, wide
-from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, inexact_steps
+from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, inexact_steps, is_half
 
 _ONLY_COPY = ("clone", "copy", "_to_copy", "cat", "stack")
 _NUMBERING_OFFSET = 2.0**30 + 1 / math.pi  # no narrower dtype holds such a number, so data is not mistaken for one
@@ -39,7 +39,7 @@ def _the_one_sum(steps: list[Step], ref: Ref) -> Step | None:
         return None
     (step,) = inexact
     computed_in = step.results[0].dtype
-    is_rounded_once = computed_in == ref.dtype or (computed_in == torch.float32 and bits(ref.dtype) < 32)
+    is_rounded_once = computed_in == ref.dtype or (computed_in == torch.float32 and is_half(ref.dtype))
     is_only_copied = all(later.name in _ONLY_COPY for later in steps if step.feeds(later))
     return step if is_rounded_once and is_only_copied else None
 
@@ -61,7 +61,8 @@ def _record(evidence: Evidence, name: str, step: Step, origins: Array) -> Sum:
         return storing.rounded_up(placed(by_output), dtype)
 
     # The errors along one float32 scan are one random walk, so only whole scans are independent.
-    independent = to_array(found.probe.sum(1)) if is_scan and bits(ref.dtype) >= 32 else centre
+    counts_whole_scans = is_scan and not is_half(ref.dtype)
+    independent = to_array(found.probe.sum(1)) if counts_whole_scans else centre
     values, stored_centre = centring.centred(evidence, name, centre)
     record = Sum(
         name=name,
@@ -77,7 +78,7 @@ def _record(evidence: Evidence, name: str, step: Step, origins: Array) -> Sum:
         is_product=is_product,
         is_single_product=is_product and bits(step.results[0].dtype) == 32,
         rounds_operand=found.rounds_operand,
-        rounds_product=found.partial_result is not None,
+        adds_partial_ulp=found.partial_result is not None,
         partial_result=None if found.partial_result is None else as_size(found.partial_result),
         addend=None if found.addend is None else storing.round_to(placed(found.addend), dtype),
     )

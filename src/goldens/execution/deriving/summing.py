@@ -7,14 +7,14 @@ from goldens.arrays.content import Array
 # λ = max(4, 3p). Both are tuned: with λ = 4 alone, right kernels failed on sorted and constant input.
 _FEWEST_DEVIATIONS = 4.0
 _MARGIN_OVER_PROBE = 3
+_KERNEL_AND_CENTRE = 2  # a float64 centre is no better than a float64 kernel, so both errors are allowed for
 _FEWEST_TERMS = 3  # with fewer there is only one order
 
 
 def deviations(rows: Array, is_double: bool, is_scan: bool) -> float:
     """`rows` are the terms of a few outputs, one output to a row."""
     found = max(_FEWEST_DEVIATIONS, _MARGIN_OVER_PROBE * _probe(rows, is_double, is_scan))
-    # A double-precision centre is no better than the kernel, so its own error is allowed for too.
-    return round(2 * found if is_double else found, 2)
+    return round(_KERNEL_AND_CENTRE * found if is_double else found, 2)
 
 
 def _probe(rows: Array, is_double: bool, is_scan: bool) -> float:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from goldens.execution.tracing.rerun import Arguments, Rerun, input_cast, wide
-from goldens.execution.tracing.trace import Step, Trace, bits, flat
+from goldens.execution.tracing.trace import Step, Trace, flat, is_half
 
 # How many outputs, and how many terms in all, are summed in several orders to find λ. They bound the time it takes.
 _PROBED_SUMS, _PROBED_PRODUCTS, _PROBED_TERMS = 1024, 256, 1 << 24
@@ -80,12 +80,12 @@ def of_product(step: Step, args: Arguments, dtype: torch.dtype) -> Terms:
         terms.norm = torch.hypot(terms.norm, _finite(bias).abs())
     # One Ascend path rounds the scaled operand, the product and the scaled bias to the output's dtype.
     terms.rounds_operand = alpha != 1
-    if alpha == beta == 1 and bits(dtype) < 32:
+    if alpha == beta == 1 and is_half(dtype):
         terms.addend = _finite(bias)
     elif beta != 0 or alpha != 1:
         scaled_product = (left @ right).abs().reshape(shape) * abs(alpha)
-        scaled_bias = _finite(bias).abs() * (beta != 1)
-        terms.partial_result = torch.maximum(scaled_product, scaled_bias)
+        is_bias_scaled = beta != 1  # if not, it is in the output's dtype already
+        terms.partial_result = torch.maximum(scaled_product, _finite(bias).abs()) if is_bias_scaled else scaled_product
     return terms
 
 

@@ -8,7 +8,7 @@ import torch
 from goldens.arrays.content import Array
 from goldens.execution.tensors import is_inexact, to_array
 from goldens.execution.tracing import aten
-from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, map_arguments, refs_in
+from goldens.execution.tracing.trace import Ref, Step, Trace, flat, is_half, map_arguments, refs_in
 
 Precision = Callable[[torch.dtype], torch.dtype]
 Arguments = dict[str, Any]
@@ -25,7 +25,7 @@ def native(dtype: torch.dtype) -> torch.dtype:
 
 def working(dtype: torch.dtype) -> torch.dtype:
     """What a right kernel computes in: float32 at least."""
-    return torch.float32 if dtype.is_floating_point and bits(dtype) < 32 else dtype
+    return torch.float32 if dtype.is_floating_point and is_half(dtype) else dtype
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -53,6 +53,11 @@ def bits(dtype: torch.dtype) -> int:
     return torch.finfo(dtype).bits
 
 
+def is_half(dtype: torch.dtype) -> bool:
+    """Of a floating-point dtype: whether it is narrower than float32, as float8 is too."""
+    return bits(dtype) < 32
+
+
 @dataclass(eq=False)
 class Step:
     index: int
