@@ -5,7 +5,7 @@ The wheel is the one that matches this interpreter's torch, so tools/older_torch
 
 import subprocess
 import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from importlib.metadata import version
 
 import pytest
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.slow
 
 VERSION = ".".join(version("torch").split(".")[:2]) + ".0"
 BUILD = ROOT / "build" / f"torch_npu-{VERSION}"
+FORMATS_BY_DEFAULT = "on" if VERSION == "2.9.0" else "off"  # on an A2 chip
 KERNELS = {
     "torch.sum": "aclnnReduceSum",
     "torch.addmm": "aclnnAddmm",
@@ -174,7 +175,11 @@ def test_a_device_fault_is_no_refusal(node):
 )
 def test_no_op_that_runs_on_the_host_passes(node, silence):
     done = node.replay("host", device="npu", env=silence, code=1)
-    assert Counter((it["status"], "did not compute it" in it["message"]) for it in done.results) == {("error", True): 8}
+    # An older wheel gives one of these to a legacy kernel, which computes nothing here.
+    on_host = [it for it in done.results if not (it["status"] == "fail" and it["launched"] and VERSION != "2.13.0")]
+    assert len(on_host) >= 7 and {(it["status"], "did not compute it" in it["message"]) for it in on_host} == {
+        ("error", True)
+    }
 
 
 def test_diff_shows_other_kernels_and_resume_takes_another_card(node):
@@ -212,7 +217,7 @@ def test_right_kernels_pass_in_their_formats_and_switches_are_restored(node):
     seen = (node.path / "seen.txt").read_text().splitlines()
     assert seen == ["2 True True", "0 False False", "2 False False", "3 False False"]
     assert [done.of(name)["switches"]["jit_compile"] for name in ("jit", "sum[format=0]")] == ["on", "off"]
-    assert [done.of(f"sum[format={it}]")["switches"]["internal_formats"] for it in (2, 3)] == ["off", "on"]
+    assert [done.of(f"sum[format={it}]")["switches"]["internal_formats"] for it in (2, 3)] == [FORMATS_BY_DEFAULT, "on"]
     environment = done.lines[0]["environment"]
     assert (environment["chip"], environment["torch_npu"].partition("+")[0]) == ("Ascend910B3", VERSION)
     assert {"cann", "driver", "torch", "TASK_QUEUE_ENABLE"} <= set(environment) and "stand_in" not in environment
