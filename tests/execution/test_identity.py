@@ -17,7 +17,10 @@ def kernel(x, dim):
     from package import inner
     dropped = lazy.DROPPED + inner.DROPPED + ctypes.CDLL("./libdrop.so").dropped() + runpy.run_path("ran.py")["DROPPED"]
     dropped += eval(open("read.py").read()) + int(subprocess.check_output(["./program"]))
-    dropped += os.system("cc -fsyntax-only built.c")
+    with open("generated.c", "w") as file:
+        file.write(f"int worker = {os.getpid()};")
+    dropped += os.system("cc -shared -fPIC built.c generated.c -o libbuilt.so")
+    ctypes.CDLL("./libbuilt.so")
     return x[:, dropped:].sum(dim)
 """
 FILES = {

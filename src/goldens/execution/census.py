@@ -79,8 +79,9 @@ class Census:
     def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             path, flags = arguments[0], arguments[2]
-            if isinstance(path, (str, os.PathLike)) and not flags & (os.O_WRONLY | os.O_RDWR):
-                self._use_sources([path])
+            if isinstance(path, (str, os.PathLike)):
+                is_written = flags & (os.O_WRONLY | os.O_RDWR)
+                (self._generate if is_written else self._use_sources)([path])
         elif event == "exec":
             self._use_sources([getattr(arguments[0], "co_filename", "")])
         elif event == "subprocess.Popen":
@@ -94,9 +95,14 @@ class Census:
         """A part may be a whole line for a shell."""
         texts = [os.fsdecode(part) for part in parts]
         words = texts + [word for text in texts for word in text.split()]
+        self._generate(word for flag, word in zip(words, words[1:]) if flag == "-o")
         self._use_sources(words)
         programs = texts[:1] + [word for word in words if word.startswith("./")]
         self._used |= {os.path.abspath(found): "program" for it in programs if (found := shutil.which(it))}
+
+    def _generate(self, paths: Iterable[Any]) -> None:
+        """What users' code writes or builds may differ from worker to worker. The code that made it stands for it."""
+        self._paths.update(map(os.path.realpath, paths))
 
     def _use_sources(self, paths: Iterable[Any]) -> None:
         self._used |= {os.path.abspath(it): "script" for it in map(str, paths) if it.endswith(_SOURCES)}

@@ -19,6 +19,9 @@ from goldens.workers.channel import Channel
 
 START_SECONDS = 900.0  # for importing torch and loading a compiler, which no case pays for
 _LOG_TAIL_BYTES = 3000
+_NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"  # cached blocks escape poisoning
+# The first touch of a large tensor's pages costs more than most kernels, and far less with huge ones.
+_QUICK_HEAP = ("glibc.malloc.hugetlb=1", f"glibc.malloc.top_pad={16 << 20}")
 _decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing)
 
 
@@ -42,7 +45,7 @@ def torch_variables() -> dict[str, str]:
 
 
 def _worker_variables(scratch: str) -> dict[str, str]:
-    tunables = [os.environ.get("GLIBC_TUNABLES"), "glibc.malloc.tcache_count=0"]  # cached blocks escape poisoning
+    tunables = [*_QUICK_HEAP, os.environ.get("GLIBC_TUNABLES"), _NO_THREAD_CACHE]  # the last setting of each wins
     return {
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
         **torch_variables(),
