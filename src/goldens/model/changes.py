@@ -39,9 +39,7 @@ class Diff:
     order: tuple[str, ...]
     changes: list[Change] = field(default_factory=list)
     versions: list[str] = field(default_factory=list)
-    incidents: list[str] = field(
-        default_factory=list
-    )  # crashes of the new run that no one case owns, and the old run did not have
+    incidents: list[str] = field(default_factory=list)  # new crashes that no one case owns
     doubts: list[str] = field(default_factory=list)  # what the new run could not check
 
     @property

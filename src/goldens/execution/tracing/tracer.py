@@ -19,7 +19,6 @@ from goldens.execution.tracing import aten
 from goldens.execution.tracing.trace import Ref, Step, Trace, bits, flat, inexact_steps, map_arguments, refs_in
 from goldens.model.case import Call
 from goldens.model.inputs import Input
-from goldens.model.ops import is_function
 
 _UNDECLARED_WRITES = ("running_mean", "running_var")  # native_batch_norm's schema does not mark them
 _ESCAPES = ("numpy", "tolist", "__array__", "data_ptr", "__dlpack__")
@@ -163,8 +162,7 @@ def trace_call(
 ) -> Traced:
     placed, watch = place(), _EscapeWatch()
     tracer = _Tracer(placed, inputs, poison)
-    is_users = is_function(call.op) or is_function(call.reference)
-    with host_memory.poisoned(poison), watch if is_users else nullcontext(), tracer:
+    with host_memory.poisoned(poison), watch if subject.is_users else nullcontext(), tracer:
         leaves = calls.invoke(subject, call, placed)
     traced = _finish(tracer, call, placed, leaves)
     if tracer.opaque or watch.escaped or not _explains(traced, native, inputs):
