@@ -43,6 +43,8 @@ def measure(command, source, folder):
         shutil.copytree(source, store, ignore=shutil.ignore_patterns("objects", "baselines", "evaluated"))
     goldens("record", "--store", store, command=command, allow=(0, 2))
     measured = {"goldens": contents(store)}
+    if not measured["goldens"]:
+        sys.exit(f"{' '.join(command)} recorded nothing from {source}, so there is nothing to compare")
     for name, policy in {"plain": "", "profiles": f"[[profile]]\nreason = 'all'\nallow = {list(PROFILES)}"}.items():
         run_file = folder / f"{name}.jsonl"
         if not run_file.exists():
@@ -50,6 +52,8 @@ def measure(command, source, folder):
             flags = ("--store", store, "--device=cpu", "--mode=eager", "--keep-outputs=0", "--out", run_file)
             goldens("replay", *flags, command=command, env=SCALAR_KERNELS, allow=(0, 1, 2))
         measured[f"{name} verdicts"] = verdicts(run_file)
+        if unjudged := measured["goldens"].keys() - measured[f"{name} verdicts"].keys():
+            sys.exit(f"{run_file} has no result for {min(unjudged)}; delete it, and run this again")
     return measured
 
 
