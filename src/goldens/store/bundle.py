@@ -1,107 +1,132 @@
-"""A bundle: an uncompressed ZIP file with a store's layout, an index of digests, and a digest of the whole."""
+"""A bundle: a store's layout in one file, or in an update and the files that it builds on."""
 
 import hashlib
-import os
-import re
-import struct
-import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-import msgspec
-
-from goldens.errors import Corrupt, check_format
+from goldens import limits
+from goldens.errors import GoldensError, check_format
 from goldens.model.tasks import Blob
+from goldens.store.archive import Archive, Base, Index, writing_archive
 
 BUNDLE_FORMAT = 1
-_INDEX = "bundle.json"
-_SEAL = b"goldens sha256 "  # the ZIP comment: this, then the digest of every byte before the digest
-_LOCAL_HEADER = struct.Struct("<26xHH")
-
-
-class _Index(msgspec.Struct):
-    format: int
-    baseline: str = ""
-    files: dict[str, str] = {}  # SHA-256 of every member but the goldens, whose manifests hold theirs
-
-
-def write_bundle(file: BinaryIO, baseline: str, members: Iterable[tuple[str, bytes]]) -> None:
-    """The same members give the same bytes, on any machine and day."""
-    index = _Index(BUNDLE_FORMAT, baseline, {})
-    with zipfile.ZipFile(file, "w") as archive:
-
-        def add(name: str, content: bytes) -> None:
-            info = zipfile.ZipInfo(name, date_time=(1980, 1, 1, 0, 0, 0))
-            info.create_system, info.external_attr = 3, 0o100644 << 16
-            archive.writestr(info, content)
-
-        for name, content in members:
-            add(name, content)
-            if not name.startswith("objects/"):
-                index.files[name] = hashlib.sha256(content).hexdigest()
-        add(_INDEX, msgspec.json.encode(index))
-        archive.comment = _SEAL + b"0" * 64
-    file.write(_digest_before_seal(file))
-
-
-def _digest_before_seal(file: BinaryIO) -> bytes:
-    """Leaves the file positioned at the seal's digest."""
-    left, digest = file.seek(0, os.SEEK_END) - 64, hashlib.sha256()
-    file.seek(0)
-    while left > 0 and (block := file.read(min(left, 1 << 20))):
-        digest.update(block)
-        left -= len(block)
-    return digest.hexdigest().encode()
+UPDATE_FORMAT = 2  # so that goldens 1.0 refuses an update, and does not take it for the whole
+_GOLDENS = "objects/"
+_PATCHES = "patches/"
 
 
 class Bundle:
-    """Reads members in place. Nothing is extracted, so no member's name is ever used as a path."""
-
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._absolute = str(path.absolute())
-        try:
-            with zipfile.ZipFile(path) as archive:
-                if not re.fullmatch(_SEAL + rb"[0-9a-f]{64}", archive.comment):
-                    raise ValueError("its last bytes are missing or changed")
-                if archive.getinfo(_INDEX).compress_type != zipfile.ZIP_STORED:
-                    raise ValueError(f"{_INDEX} is compressed")
-                self._index = msgspec.json.decode(archive.read(_INDEX), type=_Index)
-                self._members = {info.filename: (info.header_offset, info.file_size) for info in archive.infolist()}
-        except Exception as error:  # zipfile answers damage with a dozen kinds of exception
-            Blob(str(path), path=self._absolute, size=64).read()  # names a Git LFS pointer as that
-            raise self._damaged(f"it is cut off, damaged or no bundle: {error}") from None
-        check_format(self._index.format, BUNDLE_FORMAT, str(path))
-        self.baseline = self._index.baseline
-        self._file = os.open(path, os.O_RDONLY)
+        self.chain = _open_chain(path)  # the whole bundle first, and this file last
+        self.baseline = self.chain[-1].index.baseline
+        self.digests: dict[str, str] = {}  # of every file but the goldens
+        self._holders: dict[str, Archive] = {}  # the last that has each member whole
+        self._patchers: dict[str, list[Archive]] = {}  # those that patch it after that, in order
+        for archive in self.chain:
+            self._add(archive)
 
-    def __del__(self) -> None:
-        if hasattr(self, "_file"):
-            os.close(self._file)
+    def _add(self, archive: Archive) -> None:
+        index = archive.index
+        self._holders |= dict.fromkeys(archive.members, archive)
+        self.digests |= index.files | index.patched
+        for name in index.files:
+            self._patchers.pop(name, None)
+        for name in index.patched:
+            self._patchers.setdefault(name, []).append(archive)
+        for name in index.removed:
+            self.digests.pop(name, None)
 
     def names(self, folder: str) -> list[str]:
         prefix = f"{folder}/"
-        return sorted(
-            {name.removeprefix(prefix).split("/")[0] for name in self._index.files if name.startswith(prefix)}
-        )
+        return sorted({name.removeprefix(prefix).split("/")[0] for name in self.digests if name.startswith(prefix)})
+
+    def has_golden(self, name: str) -> bool:
+        return name in self._holders
 
     def read(self, name: str) -> bytes | None:
-        return self.blob(name).read() if name in self._index.files else None
+        return self.blob(name).read() if name in self.digests else None
 
     def blob(self, name: str, sha256: str = "") -> Blob:
-        label, sha256 = f"{name} in {self.path}", sha256 or self._index.files.get(name, "")
-        try:
-            offset, size = self._members[name]
-            lengths = _LOCAL_HEADER.unpack(os.pread(self._file, _LOCAL_HEADER.size, offset))
-        except (KeyError, OSError, OverflowError, struct.error):
-            return Blob(label, sha256, data=b"")  # fails its digest, as any other damage does
-        return Blob(label, sha256, self._absolute, offset + _LOCAL_HEADER.size + sum(lengths), size)
+        holder = self._holders.get(name, self.chain[-1])
+        if name not in self._patchers:
+            return holder.blob(name, sha256 or self.digests.get(name, ""))
+        blob = holder.listed(name)
+        for archive in self._patchers[name]:
+            blob = _patched(blob, archive, name)
+        return blob
 
     def check_seal(self) -> None:
-        with self.path.open("rb") as file:
-            if _digest_before_seal(file) != file.read():
-                raise self._damaged("its bytes do not match the SHA-256 at its end")
+        for archive in self.chain:
+            archive.check_seal()
 
-    def _damaged(self, cause: str) -> Corrupt:
-        return Corrupt(f"{self.path} is damaged ({cause}); copy it again, or make it anew with `goldens pack`")
+
+def _patched(old: Blob, archive: Archive, name: str) -> Blob:
+    from goldens.store.patches import apply_patch
+
+    label = f"{name} in {archive.path}"
+    patch = archive.listed(_PATCHES + name)
+    return Blob(label, archive.index.patched[name], data=apply_patch(old.read(), patch.read(), label))
+
+
+def _open_chain(path: Path) -> list[Archive]:
+    chain = [_open(path)]
+    while base := chain[-1].index.base:
+        limits.UPDATES.check(len(chain), f"the number of updates behind {path}")
+        chain.append(_open_base(chain[-1], base))
+    return chain[::-1]
+
+
+def _open(path: Path) -> Archive:
+    archive = Archive(path)
+    check_format(archive.index.format, UPDATE_FORMAT, str(path))
+    return archive
+
+
+def _open_base(update: Archive, base: Base) -> Archive:
+    path = update.path.parent / Path(base.name).name
+    need = f"{update.path} is an update, and needs {base.name} (seal {base.seal[:12]}) in its folder"
+    if not path.is_file():
+        raise GoldensError(f"{need}; copy that file there, or pack a whole bundle")
+    archive = _open(path)
+    if archive.seal != base.seal:
+        raise GoldensError(
+            f"{need}, but the one there is another (seal {archive.seal[:12]}); "
+            "put the right one back, or pack a whole bundle"
+        )
+    return archive
+
+
+def write_bundle(file: BinaryIO, baseline: str, members: Iterable[tuple[str, bytes]]) -> None:
+    index = Index(BUNDLE_FORMAT, baseline)
+    with writing_archive(file, index) as add:
+        for name, content in members:
+            add(name, content)
+            if not name.startswith(_GOLDENS):
+                index.files[name] = _digest(content)
+
+
+def write_update(file: BinaryIO, baseline: str, members: Iterable[tuple[str, bytes]], base: Bundle) -> None:
+    """Together with `base`, it reads as `write_bundle`'s file does."""
+    from goldens.store.patches import make_patch
+
+    index = Index(UPDATE_FORMAT, baseline, base=Base(base.path.name, base.chain[-1].seal))
+    unseen = set(base.digests)
+    with writing_archive(file, index) as add:
+        for name, content in members:
+            unseen.discard(name)
+            if name.startswith(_GOLDENS):
+                if not base.has_golden(name):
+                    add(name, content)
+            elif base.digests.get(name) != _digest(content):
+                if old := base.read(name):
+                    index.patched[name] = _digest(content)
+                    name, content = _PATCHES + name, make_patch(old, content)
+                add(name, content)
+                index.files[name] = _digest(content)
+        index.removed = sorted(name for name in unseen if not name.startswith(_PATCHES))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()

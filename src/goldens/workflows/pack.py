@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from goldens import limits
 from goldens.engine.planning import Picked, pick
 from goldens.engine.progress import Progress
 from goldens.errors import GoldensError, UnusableGolden
 from goldens.model.ops import is_function
 from goldens.model.results import describe_lost
 from goldens.store import manifest
-from goldens.store.bundle import write_bundle
+from goldens.store.bundle import Bundle, write_bundle, write_update
 from goldens.store.golden_file import read_input
 from goldens.store.store import FORMAT_CONTENT, FORMAT_FILE, POLICY_FILE, Store, input_file, manifest_file
 from goldens.store.writer import check_replaceable, replacing
@@ -18,9 +19,10 @@ from goldens.suites.policy_file import load_policy
 from goldens.suites.selection import Selection
 
 
-def pack(store: Store, selection: Selection, target: Path, progress: Progress) -> int:
+def pack(store: Store, selection: Selection, target: Path, progress: Progress, since: Path | None = None) -> int:
     """Gives the number of cases. A case with no sound golden stops it here, not on the node."""
     check_replaceable(target, (b"PK",), "a bundle")
+    base = _open_base(since, target) if since else None
     load_policy(store)
     count = 0
 
@@ -38,8 +40,21 @@ def pack(store: Store, selection: Selection, target: Path, progress: Progress) -
             raise GoldensError(f"cannot pack {describe_lost(lost)}")
 
     with replacing(target) as file:
-        write_bundle(file, store.baseline, members())
+        if base:
+            write_update(file, store.baseline, members(), base)
+        else:
+            write_bundle(file, store.baseline, members())
     return count
+
+
+def _open_base(since: Path, target: Path) -> Bundle:
+    if not since.is_file():
+        raise GoldensError(f"--since {since} is no file; name the last bundle or update that the node has")
+    base = Bundle(since)
+    limits.UPDATES.check(len(base.chain), f"the number of updates behind {target}")
+    if target.name in (archive.path.name for archive in base.chain):
+        raise GoldensError(f"the update needs {target.name} beside it, so it cannot have that name; give -o another")
+    return base
 
 
 def _suite_members(store: Store, picked: Picked, packed: set[str], progress: Progress) -> Iterator[tuple[str, bytes]]:
