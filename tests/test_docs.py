@@ -47,7 +47,7 @@ def test_its_commands_run(empty, store, page):
         empty.copy_store(store)
     env = {**os.environ, **STAND_IN, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     for language, block in re.findall(r"^```(\w*)\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE):
-        if language in ("toml", "python"):
+        if language in ("toml", "python", "bash"):
             empty.write(block.splitlines()[0].removeprefix("# "), block)
         for line in block.splitlines() if language == "sh" else ():
             done = subprocess.run(

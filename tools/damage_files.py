@@ -1,4 +1,4 @@
-"""Flips single bits in goldens, manifests and bundles, or cuts them short, and replays each damaged copy.
+"""Flips single bits in goldens, manifests, bundles and updates, or cuts them short, and replays each damaged copy.
 
 The kernel under test is wrong for some cases. So a pass of one of those, or exit 0, is a wrong pass. Each trial runs
 the real command's code in this process, with a worker that is kept between trials to spare importing torch.
@@ -75,17 +75,29 @@ def trial(store, kind, folder):
     return "refused" if code == 2 else "harmless"
 
 
+def make_chain(store, folder):
+    """A bundle and three updates. Each holds something that the last one needs."""
+    (store / "cases" / "small.toml").write_text(SUITE)
+    goldens("record", "--store", store)
+    chain = [folder / f"night-{number}.goldens" for number in range(4)]
+    selections = [["small/cummin"], ["small/cummin", "small/sum[dtype=float32]"], [], []]
+    for number, (file, selection) in enumerate(zip(chain, selections)):
+        (store / "policy.toml").write_text(f"# night {number}\n")
+        goldens("pack", "--store", store, "-o", file, *selection, *["--since", chain[number - 1]] * bool(number))
+    return chain
+
+
 def run(folder, trials, seed=0):
     store, bundle, chance = folder / "store", folder / "cases.goldens", random.Random(seed)
     goldens("init", "--empty", "--store", store)
-    (store / "cases" / "small.toml").write_text(SUITE)
     (folder / "fault.py").write_text(FAULT)
-    goldens("record", "--store", store)
+    chain = make_chain(store, folder)
     goldens("pack", "--store", store, "-o", bundle)
     targets = {
         "golden": sorted(store.glob("objects/*/*")),
         "manifest": list(store.glob("baselines/*/*")),
         "bundle": [bundle],
+        "chain": chain,
     }
     outcomes, pools = Counter(), {}
 
@@ -99,7 +111,7 @@ def run(folder, trials, seed=0):
             path = chance.choice(targets[kind])
             content = path.read_bytes()
             path.write_bytes(damaged(content, chance))
-            outcomes[kind, trial(bundle if kind == "bundle" else store, kind, folder)] += 1
+            outcomes[kind, trial({"bundle": bundle, "chain": chain[-1]}.get(kind, store), kind, folder)] += 1
             path.write_bytes(content)
     return outcomes
 

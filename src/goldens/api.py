@@ -68,6 +68,8 @@ def replay(
     compile_cache: PathLike | None = None,
     keep_outputs: int = options.KEEP_MEGABYTES,
     ray: str | None = None,
+    repeat: int = 1,
+    time: bool = False,
     progress: Progress = SILENT,
 ) -> Run:
     """Run the selected cases on a device and judge them, as `goldens replay` does. `impl` maps ops to FILE.py:NAME."""
@@ -76,19 +78,25 @@ def replay(
     from goldens.workflows import replay as workflow
 
     options.check_jobs(jobs)
-    target = options.make_target(device, modes, backend, impl, imports, allow_code, any_soc, timeout, compile_cache)
+    target = options.make_target(
+        device, modes, backend, impl, imports, allow_code, any_soc, timeout, compile_cache, repeat, time
+    )
     if ray is not None and ":" in device:
         raise GoldensError(f"Ray chooses the cards, so write --device {target.device}")
+    if time and (ray is None or target.device == "cpu"):  # Ray gives each worker a card of its own
+        jobs = len(target.cards)
     session = Session(Store(store, baseline), target, min(max(keep_outputs, 0), 1 << 40) << 20, ray)
     path = None if out is None else Path(out)
     return workflow.replay(session, Selection(select, tags), path, parse_shard(shard), resume, jobs, progress)
 
 
-def diff(old: Paths, new: Paths, *, store: PathLike | None = None, baseline: str | None = None) -> Diff:
+def diff(
+    old: Paths, new: Paths, *, store: PathLike | None = None, baseline: str | None = None, fail_slower: bool = False
+) -> Diff:
     """Compare two stores, `STORE@BASELINE`s or bundles, or two runs (each a file, or a list of its shards)."""
     from goldens.workflows import diff as workflow
 
-    return workflow.diff(old, new, store, baseline)
+    return workflow.diff(old, new, store, baseline, fail_slower)
 
 
 def load(case: str, *, store: PathLike | None = None, baseline: str | None = None) -> dict[str, Array]:

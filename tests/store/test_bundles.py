@@ -65,5 +65,6 @@ def test_no_manifest_names_a_path_outside_the_store(small):
 
 
 def test_flipped_bits_and_truncations_never_pass(tmp_path):
-    outcomes = damage_files.run(tmp_path, trials=240)
-    assert outcomes["golden", "refused"] == 80 and outcomes["bundle", "refused"] and outcomes["manifest", "refused"]
+    outcomes = damage_files.run(tmp_path, trials=320)
+    assert outcomes["golden", "refused"] == 80
+    assert all(outcomes[kind, "refused"] for kind in ("bundle", "manifest", "chain"))

@@ -16,11 +16,11 @@ from goldens import api
 from goldens.cli.progress import shown
 from goldens.engine.options import make_target, parse_impl
 from goldens.engine.planning import pick_one
-from goldens.errors import GoldensError
+from goldens.errors import GoldensError, first_and_more
 from goldens.model.changes import GOLDEN_CHANGES
 from goldens.report import files, table, terminal
 from goldens.runs.reading import Run
-from goldens.store.store import Store, store_path
+from goldens.store.store import POLICY_FILE, Store, store_path
 from goldens.suites.selection import Selection
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def record(given: Namespace) -> int:
 def replay(given: Namespace) -> int:
     """run cases on a device and judge them against their goldens"""
     flags = _named(given, "store baseline device backend out imports allow_code any_soc timeout")
-    flags |= _named(given, "jobs shard resume compile_cache keep_outputs ray")
+    flags |= _named(given, "jobs shard resume compile_cache keep_outputs ray repeat time")
     flags |= {"tags": given.tag, "modes": ",".join(given.mode or ["eager,compiled"]), "impl": parse_impl(given.impl)}
     with _reporting(given) as write_reports:
         with shown() as progress:
@@ -140,7 +140,7 @@ def diff(given: Namespace) -> int:
     """compare two baselines, or two runs"""
     from goldens.workflows.diff import split_sides
 
-    result = api.diff(*split_sides(given.sides), store=given.store, baseline=given.baseline)
+    result = api.diff(*split_sides(given.sides), **_named(given, "store baseline fail_slower"))
     if given.json:
         sys.stdout.buffer.writelines(msgspec.json.encode(change) + b"\n" for change in result.changes)
         _print(result.incidents + result.doubts, errors=True)
@@ -159,6 +159,41 @@ def report(given: Namespace) -> int:
         return _show_run(given, whole_run(given.runs), write_reports)
 
 
+def history(given: Namespace) -> int:
+    """say which cases pass, fail, regressed, were fixed or are flaky over many runs, and since when"""
+    from goldens.report import history_page, history_text
+    from goldens.workflows.history import history
+
+    with files.claimed([given.html] if given.html else []), shown() as progress:
+        found = history(given.runs, progress)
+        if given.html:
+            files.write_text(Path(given.html), history_page.html(found))
+    if given.json:
+        sys.stdout.buffer.writelines(msgspec.json.encode(course) + b"\n" for course in found.courses)
+    _print(found.notes if given.json else history_text.lines(found, given.all), errors=given.json)
+    return 0
+
+
+def excuse(given: Namespace) -> int:
+    """add a run's failures to the policy as known ones, and list those that no longer apply"""
+    from goldens.workflows.excuse import excuse
+
+    if not (given.reason.strip() if given.reason is not None else given.prune or given.dry_run):
+        raise GoldensError("say why the team accepts these failures with --reason, or give --prune alone")
+    store = _store(given)
+    done = excuse(store, Run(given.runs), **_named(given, "reason prune dry_run"))
+    _print(_some([f"{it['status']}: {it['case']} ({it['mode']})" for it in done.added], given.all))
+    spent = [f"no longer applies: {rule.label}, for {rule.case}: {why}" for rule, why in done.spent.items()]
+    _print(_some(spent, given.all))
+    for rule, names in done.too_wide.items():
+        _print([f"no longer applies: {rule.label}, to {first_and_more(names)}: it passes; narrow that rule by hand"])
+    _print((f"note: {problem}" for problem in done.problems), errors=True)
+    added, removed = ("would add", "would remove") if given.dry_run else ("added", "removed")
+    pruning = f"; {removed} {len(spent):,}" if given.prune else f"; --prune removes {len(spent):,}" * bool(spent)
+    _print([f"{added} {len(done.added):,} known failures to {store.label(POLICY_FILE)}{pruning}"])
+    return 2 if done.is_for_another_store else 0
+
+
 def repro(given: Namespace) -> int:
     """write a folder that shows a case's failure with torch and NumPy alone"""
     from goldens.workflows.repro import repro
@@ -174,10 +209,11 @@ def pack(given: Namespace) -> int:
     """write the selected cases, their goldens and the policy as one file"""
     from goldens.workflows.pack import pack
 
-    target = Path(given.out)
+    target, since = Path(given.out), None if given.since is None else Path(given.since)
     with shown() as progress:
-        count = pack(_store(given), Selection(given.select, given.tag), target, progress)
+        count = pack(_store(given), Selection(given.select, given.tag), target, progress, since)
     _print([f"packed {count:,} cases into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
+    _print([f"it is an update, and needs {since.name} in its folder"] if since else [])
     return 0
 
 

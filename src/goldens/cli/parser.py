@@ -89,6 +89,7 @@ _AS_RUN = (
     _flag("--backend", metavar="NAME", help="default inductor"),
     *(_IMPL, _IMPORT, _ALLOW_CODE),
 )
+_RUN_FILES = _flag("runs", nargs="+", metavar="RUN", help="a run file, or all its shards")
 _OP = _repeated("--op", "NAME", "only this op; * is the wildcard")
 
 _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
@@ -109,6 +110,8 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _number("--timeout", "SECONDS", options.REPLAY_TIMEOUT, "for each case"),
         *(*_REPORTS, _IMPL, _IMPORT, _ALLOW_CODE),
         _ANY_SOC,
+        _number("--repeat", "N", 1, "make and judge each call so many times"),
+        _switch("--time", "time each call that passes, with one worker on each card"),
         _switch("--resume", "continue the run in --out, or the latest in goldens-runs/"),
         _flag("--shard", default="1/1", metavar="I/N", help="run part I of N, split by cost"),
         _COMPILE_CACHE,
@@ -120,16 +123,33 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
     commands.verify: _STORE,
     commands.diff: (
         _flag("sides", nargs="+", metavar="A B", help="two of STORE, STORE@BASELINE or a bundle; or two runs"),
+        _switch("--fail-slower", "exit 1 if a kernel is slower, and 2 if no times can be compared"),
         *(*_STORE, _JSON, *_REPORTS, _ALL),
     ),
-    commands.report: (_flag("runs", nargs="+", metavar="RUN", help="a run file, or all its shards"), *_REPORTS, _ALL),
+    commands.report: (_RUN_FILES, *_REPORTS, _ALL),
+    commands.history: (
+        _flag("runs", nargs="+", metavar="RUN", help="run files, oldest first, or a folder of them"),
+        _flag("--html", metavar="FILE", help="write a page with a grid of cases by runs"),
+        *(_JSON, _ALL),
+    ),
+    commands.excuse: (
+        *(_RUN_FILES, *_STORE),
+        _flag("--reason", metavar="TEXT", help="why the team accepts these failures"),
+        _switch("--prune", "remove the excuses that no longer apply"),
+        _switch("--dry-run", "only show what would change"),
+        _ALL,
+    ),
     commands.repro: (
         *(_CASE, *_STORE),
         _flag("-o", "--out", metavar="DIR", help="the folder to write (default repro-HASH)"),
         *_AS_RUN,
         _flag("--mode", help="eager (default), compiled or dynamic"),
     ),
-    commands.pack: (*_SELECT, *_STORE, _flag("-o", "--out", required=True, metavar="FILE", help="the bundle to write")),
+    commands.pack: (
+        *(*_SELECT, *_STORE),
+        _flag("-o", "--out", required=True, metavar="FILE", help="the bundle to write"),
+        _flag("--since", metavar="OLD", help="write an update: only what this bundle or update lacks"),
+    ),
     commands.doctor: (_DEVICE, _BACKEND, _IMPORT),
     commands.baselines: (*_STORE, _flag("--remove", metavar="NAME", help="remove it; `gc` then frees its goldens")),
     commands.gc: (*_STORE, _switch("--dry-run", "only show what would be deleted")),

@@ -8,10 +8,11 @@ from goldens.arrays.content import Array
 from goldens.arrays.dtypes import name_of
 from goldens.compare.explain import explain
 from goldens.compare.rules import Expected, Scoring
-from goldens.compare.rules.formats import FORMATS, widen
+from goldens.compare.rules.formats import FORMATS, chunks, widen
 from goldens.model.results import HISTOGRAM_EDGES, Failure
 
 _MAP_ROWS, _MAP_COLUMNS = 16, 64
+_FARTHEST = 1e300  # JSON has no infinity
 
 
 def of_values(
@@ -55,6 +56,7 @@ def show_element(values: Array, index: tuple[int, ...]) -> str:
 
 def _at(name: str, wanted: Array, found: Array, wrong: Array, flat_index: int, allowed: str) -> Failure:
     index = tuple(int(i) for i in np.unravel_index(flat_index, found.shape))
+    distance, not_finite = _distance(wanted.reshape(-1), found.reshape(-1), wrong.reshape(-1))
     return Failure(
         name,
         "",
@@ -65,7 +67,24 @@ def _at(name: str, wanted: Array, found: Array, wrong: Array, flat_index: int, a
         found=show_element(found, index),
         allowed=allowed,
         error_map=_error_map(wrong),
+        distance=distance,
+        not_finite=not_finite,
     )
+
+
+def _distance(wanted: Array, found: Array, wrong: Array) -> tuple[float, int]:
+    """The finite errors' sum over the expected values', and the count of other wrong elements."""
+    error, size, not_finite = 0.0, 0.0, 0
+    with np.errstate(all="ignore"):
+        for part in chunks(found.size):
+            expected = widen(wanted[part])
+            errors = np.abs(widen(found[part]) - expected)
+            is_finite = np.isfinite(errors)
+            error += float(errors[is_finite].sum())
+            size += float(np.abs(expected[is_finite]).sum())
+            not_finite += int(np.count_nonzero(wrong[part] & ~is_finite))
+    distance = error / (size or 1.0)
+    return float(f"{distance:.4g}") if distance < _FARTHEST else _FARTHEST, not_finite
 
 
 def _worst(failure: Failure) -> str:

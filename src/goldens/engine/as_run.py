@@ -27,4 +27,5 @@ def settings_of(run: Run, picked: Picked, case: CaseData) -> dict[str, Any]:
         "backend": header.backend,
         "impl": {op: kernel for op, kernel in header.impl.items() if op in kernels_that_run(case.ops, header.impl)},
         "imports": header.imports,
+        "repeat": header.repeat,
     }

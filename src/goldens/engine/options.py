@@ -24,6 +24,7 @@ GENERATE_LIMIT = 1000
 SHRINK_SECONDS = 600.0
 RECORD_TIMEOUT = 3600.0
 KEEP_MEGABYTES = 256
+_MOST_REPEATS = 10**9  # more than any timeout allows
 
 
 @dataclass
@@ -40,6 +41,8 @@ class Target:
     any_soc: bool = False
     timeout: float = REPLAY_TIMEOUT
     compile_cache: str = ""
+    repeat: int = 1
+    timed: bool = False
 
 
 def make_target(
@@ -52,7 +55,11 @@ def make_target(
     any_soc: bool = False,
     timeout: float = REPLAY_TIMEOUT,
     compile_cache: str | os.PathLike[str] | None = None,
+    repeat: int = 1,
+    timed: bool = False,
 ) -> Target:
+    if repeat < 1:
+        raise GoldensError(f"--repeat must be at least 1, not {repeat}")
     kind, colon, cards = device.strip().partition(":")
     check_device(kind)
     if colon and (kind == "cpu" or not re.fullmatch(r"\d{1,4}(,\d{1,4})*", cards)):
@@ -71,6 +78,8 @@ def make_target(
         any_soc,
         check_timeout(timeout),
         os.path.abspath(cache) if cache else "",
+        min(repeat, _MOST_REPEATS),
+        timed,
     )
 
 

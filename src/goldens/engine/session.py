@@ -42,6 +42,8 @@ class Session:
             policy=self.rules,
             compile_cache=target.compile_cache,
             keep_bytes=keep_bytes,
+            repeat=target.repeat,
+            timed=target.timed,
         )
         self.pool = open_pool(setup, target.timeout, target.cards, ray)
         self.suites: dict[str, Picked] = {}

@@ -15,16 +15,17 @@ from goldens.compare.call import Golden, Observed, Verdict, judge_call
 from goldens.compare.rule_table import is_outdated
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, UnusableGolden, describe
-from goldens.execution import calls, host_memory, memory_faults, variables
+from goldens.execution import calls, host_memory, memory_faults, timing, variables
 from goldens.execution.calls import Subject
 from goldens.execution.device import Device
+from goldens.execution.tally import Tally
 from goldens.execution.tracing import process_state
 from goldens.execution.tracing.activity import Activity
 from goldens.model.case import Call
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
 from goldens.model.ops import short_name
-from goldens.model.results import Result, Status, describe_profile
+from goldens.model.results import Repeats, Result, Status, describe_profile
 from goldens.model.values import TensorSpec
 
 if TYPE_CHECKING:
@@ -56,6 +57,8 @@ class Attempt:
     leniency: Leniency
     result: Result
     upstream: dict[int, Array] = field(default_factory=dict)  # incoming gradients, by output
+    repeats: Repeats = Repeats()
+    is_timed: bool = False
     wrong: dict[str, Array] = field(default_factory=dict)  # the tensors that failed
 
 
@@ -116,6 +119,7 @@ class Bench:
             return done
 
         self._judge_calls(call, attempt, fewest=1, may_reuse=False)
+        self._time(subject, attempt, named)
 
     def _check_compiled(self, subject: Subject, attempt: Attempt) -> None:
         """The first call autotunes, and runs every candidate kernel. Users get the second."""
@@ -143,31 +147,49 @@ class Bench:
             return done
 
         self._judge_calls(call, attempt, fewest=2, may_reuse=self._backend in REUSING_BACKENDS)
+        self._time(compiled_subject, attempt)
 
     def _judge_calls(self, call: Callable[[int], _Finished], attempt: Attempt, fewest: int, may_reuse: bool) -> None:
         """A kernel that keeps hold of its result's memory is called again, to see whether it overwrites that."""
-        number, needed, is_keeper = 0, fewest, False
-        while number < needed:
-            number += 1
-            done = call(number)
-            if not may_reuse:
-                done.observed.memory_faults += self._earlier.reused_by(done.own_results)
-            if not self._judge(done.observed, attempt):
-                attempt.result.notes += [f"this was call {number}; the calls before it were right"] * (number > 1)
-                return
+        tally, repeats = Tally(attempt.repeats), attempt.repeats
+        needed, is_keeper = max(fewest, repeats.calls), False
+        while tally.calls < needed and not (tally.wrong_calls and repeats.calls == 1):
+            try:
+                done = call(tally.calls + 1)
+                if not may_reuse:
+                    done.observed.memory_faults += self._earlier.reused_by(done.own_results)
+                tally.add(_judge(done.observed, attempt))
+            except Outcome as outcome:
+                if repeats.calls > 1 and outcome.status in ("pass", "fail"):
+                    tally.add_refusal(outcome.message if outcome.status == "fail" else "")
+                    continue
+                if tally.wrong_calls and outcome.status == "skip":
+                    break
+                attempt.result.notes += [f"this was call {tally.calls + 1}"] * bool(tally.calls)
+                raise
             if is_keeper:
                 self._earlier.hold(done.own_results)
             is_kept = done.is_kept
             del done
             if not is_keeper and not may_reuse and is_kept():
-                needed, is_keeper = number + _MORE_CALLS_OF_A_KEEPER, True
+                needed, is_keeper = max(needed, tally.calls + _MORE_CALLS_OF_A_KEEPER), True
+        _report(tally.worst or Verdict(), attempt)
+        tally.add_to(attempt.result)
 
-    def _judge(self, observed: Observed, attempt: Attempt) -> bool:
-        if raised := attempt.golden.meta.raised:
-            raise Outcome("fail", f"the call must raise {raised.type} ({raised.message}), but returned a value")
-        verdict = judge_call(attempt.golden, observed, attempt.specs, attempt.inputs, attempt.leniency)
-        _report(verdict, attempt)
-        return not verdict.failures
+    def _time(self, subject: Subject, attempt: Attempt, named: bool = False) -> None:
+        meta, device = attempt.golden.meta, self._device
+        if not attempt.is_timed or attempt.result.status != "pass" or meta.raised:
+            return
+        changes_inputs = any(it.written for it in meta.inputs) or any(it.name in attempt.specs for it in meta.tensors)
+        placed = None
+
+        def call(stopwatch: timing.Stopwatch) -> None:
+            nonlocal placed
+            if placed is None or changes_inputs:
+                placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
+            calls.invoke(subject, attempt.call, placed, attempt.upstream, stopwatch)
+
+        attempt.result.time = timing.measure(call, device.synchronize)
 
     def _run(
         self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True
@@ -264,6 +286,12 @@ class Bench:
         compiled = (dynamic and self._shared) or Compiled(subject.function, self._backend, dynamic)
         self._shared = compiled if dynamic else None
         return compiled
+
+
+def _judge(observed: Observed, attempt: Attempt) -> Verdict:
+    if raised := attempt.golden.meta.raised:
+        raise Outcome("fail", f"the call must raise {raised.type} ({raised.message}), but returned a value")
+    return judge_call(attempt.golden, observed, attempt.specs, attempt.inputs, attempt.leniency)
 
 
 def _take_activity(activity: Activity, subject: Subject, attempt: Attempt) -> None:

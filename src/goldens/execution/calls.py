@@ -1,7 +1,7 @@
 """Making a case's call on a device, and reading back all that it did."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from goldens.model.values import Json, TensorSpec, decode_number, keyword_positi
 HAS_NAMED_TENSORS = hasattr(torch.Tensor, "refine_names")
 
 Leaves = dict[str, Any]
+_UNTIMED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,13 @@ def place(
     return placed
 
 
-def invoke(subject: Subject, call: Call, placed: Placed, upstream: dict[int, Array] | None = None) -> Leaves:
+def invoke(
+    subject: Subject,
+    call: Call,
+    placed: Placed,
+    upstream: dict[int, Array] | None = None,
+    stopwatch: AbstractContextManager[None] = _UNTIMED,
+) -> Leaves:
     """What the call returned and the gradients that the case asks for, flat and by name."""
     leaves_of_graph = {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
     tensors = placed.tensors = placed.tensors | leaves_of_graph  # what the kernel gets is what is looked at afterwards
@@ -82,13 +89,13 @@ def invoke(subject: Subject, call: Call, placed: Placed, upstream: dict[int, Arr
     # A factory has no input to take its device from.
     is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
     function, spelling = subject.function, subject.spelling
-    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext():
+    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext(), stopwatch:
         returned = spelling(function, tensors) if spelling else function(*args, **kwargs)
     leaves = dict(_flatten(returned, "output"))
     if call.grad:
         outputs, incoming = _differentiable(call, leaves, placed, {} if upstream is None else upstream)
         wanted = [tensors[position] for position in call.grad]
-        with process_state.contained(subject.settings):
+        with process_state.contained(subject.settings), stopwatch:
             found = torch.autograd.grad(outputs, wanted, incoming, allow_unused=True)
         leaves |= {f"grad({at})": _or_zeros(grad, tensor) for at, tensor, grad in zip(call.grad, wanted, found)}
     return leaves

@@ -3,7 +3,7 @@
 import time
 
 from goldens.compare.call import check_rules_known
-from goldens.compare.leniency import leniency_for
+from goldens.compare.leniency import leniency_for, repeats_for
 from goldens.errors import GoldensError, UnusableGolden, describe
 from goldens.execution import programs, user_code
 from goldens.execution.bench import ON_HOST, Attempt, Bench, Outcome
@@ -84,7 +84,11 @@ class Replayer:
             raise GoldensError("its inputs do not fit this machine's memory; lower -j, or skip the case") from None
         check_recorded(inputs, golden.meta.inputs)
         leniency, result.policy = leniency_for(self._policy, task.case, task.mode, self._device.name)
-        return Attempt(call, specs, task.case.npu, golden, inputs, leniency, result)
+        repeats, rules = repeats_for(self._policy, task.case, task.mode, self._setup.repeat)
+        result.policy += rules
+        return Attempt(
+            call, specs, task.case.npu, golden, inputs, leniency, result, repeats=repeats, is_timed=self._setup.timed
+        )
 
     def _subject(self, task: ReplayTask) -> Subject:
         op = task.case.op
@@ -100,6 +104,7 @@ class Replayer:
         """The bench sees the host's work for itself. A notice of it counts too, wherever in the output it is."""
         if notice := next(filter(None, map(self._device.cpu_fallback, self._log.blocks())), None):
             result.status, result.failures, result.message = "error", [], f"{ON_HOST}: {notice}"
+            result.time = None
             self._bench.is_broken = True  # the notice is printed once for each op in a process
         if result.status not in FINE:
             result.log = self._log.tail(_LOG_TAIL_BYTES)

@@ -8,7 +8,18 @@ import msgspec
 
 # Worst first.
 GOLDEN_CHANGES = ("changed", "redefined", "removed", "added", "within_budget", "identical")
-RUN_CHANGES = ("regressed", "removed", "added", "reference_moved", "drifted", "rerouted", "fixed", "unchanged")
+RUN_CHANGES = (
+    "regressed",
+    "removed",
+    "added",
+    "slower",
+    "reference_moved",
+    "drifted",
+    "rerouted",
+    "faster",
+    "fixed",
+    "unchanged",
+)
 QUIET_CHANGES = ("identical", "unchanged")
 
 
@@ -30,6 +41,8 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     after: str = ""
     score_before: float | None = 0.0
     score_after: float | None = 0.0
+    time_before: float = 0.0  # medians, where they can be compared
+    time_after: float = 0.0
 
 
 @dataclass
@@ -41,6 +54,7 @@ class Diff:
     versions: list[str] = field(default_factory=list)
     incidents: list[str] = field(default_factory=list)  # new crashes that no one case owns
     doubts: list[str] = field(default_factory=list)  # what the new run could not check
+    notes: list[str] = field(default_factory=list)
 
     @property
     def counts(self) -> dict[str, int]:

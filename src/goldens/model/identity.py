@@ -53,3 +53,8 @@ def _versions(loaded: Iterable[Code]) -> dict[tuple[str, str], set[str]]:
 
 def describe_code(names: list[str]) -> str:
     return ", ".join(names) if len(names) <= 4 else f"{', '.join(names[:3])}, {first_and_more(names[3:])}"
+
+
+def hardware_of(environment: Mapping[str, str]) -> tuple[str, ...]:
+    """What a time belongs to. The host counts beside a card too, since it launches the kernels."""
+    return tuple(environment.get(key, "") for key in ("device", "chip", "cpu"))

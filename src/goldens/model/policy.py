@@ -1,6 +1,7 @@
 """What a team accepts on a device: skips, known failures, tolerances and precision profiles."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from functools import cache
 
@@ -8,6 +9,7 @@ import msgspec
 
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
+from goldens.model.excuses import Flaw, is_as_seen
 from goldens.model.npu import chip_matches
 from goldens.model.results import Result
 
@@ -46,9 +48,17 @@ class PolicyRule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     rule: str = ""
     rtol: float | None = None
     atol: float | None = None
+    case: str = ""  # one name, with no wildcard
+    hash: str = ""  # its start
+    seen: tuple[Flaw, ...] = ()
+    share_of_calls: float = 1.0  # that went wrong when it was seen
 
     def __str__(self) -> str:
         return f"{self.label}: {self.reason}"
+
+    def excuses(self, result: Result) -> bool:
+        is_of_the_kind = result.status in self.status and self.message in result.message
+        return is_of_the_kind and (not self.seen or is_as_seen(result, self.seen, self.share_of_calls))
 
 
 class Policy:
@@ -57,28 +67,39 @@ class Policy:
     def __init__(
         self, rules: list[PolicyRule], environment: Mapping[str, str], backend: str, replaced: set[str]
     ) -> None:
-        self._rules = [rule for rule in rules if _holds_in(rule, environment)]
+        self._rules: dict[tuple[str, str], list[PolicyRule]] = defaultdict(list)  # there may be one for every case
+        for rule in rules:
+            if _holds_in(rule, environment):
+                self._rules[rule.action, rule.case].append(rule)
         self._backend, self._replaced = backend, replaced
 
     def matching(self, action: str, case: CaseData, mode: str) -> list[PolicyRule]:
-        return [rule for rule in self._rules if rule.action == action and self._covers(rule, case, mode)]
+        """Those that name the one case come first."""
+        rules = [*self._rules.get((action, case.name), ()), *self._rules.get((action, ""), ())]
+        return [rule for rule in rules if self._covers(rule, case, mode)]
 
     def excuse(self, case: CaseData, result: Result) -> None:
         """Apply the known failures to a result."""
-        for rule in self.matching("xfail", case, result.mode):
-            if result.status == "pass":
+        rules = self.matching("xfail", case, result.mode)
+        for rule in rules:
+            if result.status == "pass" and rule.share_of_calls == 1:
                 result.status = "xpass"
-                result.message = f"passes, but policy.toml lists it as a known failure; remove or narrow {rule.label}"
-            elif result.status in rule.status and rule.message in result.message:
-                result.status = "xfail"
+                remedy = "`goldens excuse --prune` removes" if rule.seen else "remove or narrow"
+                result.message = f"passes, but policy.toml lists it as a known failure; {remedy} {rule.label}"
+            elif rule.excuses(result):
+                result.status, result.excused = "xfail", result.status
             else:
                 continue
             result.policy = [*result.policy, str(rule)]
             return
+        if result.status in EXCUSABLE:
+            known = [rule for rule in rules if rule.seen]
+            result.notes += [f"this is another failure than the known one, or much worse ({rule})" for rule in known]
 
     def _covers(self, rule: PolicyRule, case: CaseData, mode: str) -> bool:
         return (
-            (not rule.cases or any(name_matches(pattern, case.name) for pattern in rule.cases))
+            case.hash.startswith(rule.hash)
+            and (not rule.cases or any(name_matches(pattern, case.name) for pattern in rule.cases))
             and (not rule.op or any(wildcard(pattern).fullmatch(op) for pattern in rule.op for op in case.ops))
             and (not rule.mode or mode in rule.mode)
             and (not rule.backend or (mode != "eager" and self._backend in rule.backend))

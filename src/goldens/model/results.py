@@ -1,6 +1,7 @@
 """The lines of a run file, and the exit code that they add up to."""
 
 import math
+import os
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from typing import Literal, TypeAlias
@@ -11,6 +12,7 @@ from goldens.errors import first_and_more
 from goldens.model.aliases import kernels_that_run
 from goldens.model.identity import Code
 from goldens.model.modules import ModuleCall
+from goldens.model.timing import Timing
 
 RUN_FORMAT = 1
 MODES = ("eager", "compiled", "dynamic")
@@ -37,6 +39,8 @@ class Failure(msgspec.Struct, omit_defaults=True):
     explanations: dict[str, str] = {}
     error_map: list[str] = []  # rows of digits: how dense the wrong elements are, 0 to 9
     histogram: list[int] = []  # elements by share of the budget used, binned by HISTOGRAM_EDGES
+    distance: float | None = None  # the sum of the finite errors' sizes, over that of the expected values
+    not_finite: int = 0  # wrong elements that are, or should be, NaN or infinite
 
 
 HISTOGRAM_EDGES = (0.01, 0.1, 0.5, 1.0, 2.0, 10.0, 100.0)  # each bin includes its upper edge; one more lies above
@@ -46,6 +50,11 @@ class Checked(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     digest: str
     score: float | None  # the share of the budget used; None when no budget could cover it
     catches: float | None = None  # the smallest relative error that the golden is sure to catch; 0 for any
+
+
+class Repeats(msgspec.Struct, frozen=True):
+    calls: int = 1  # at least; with 1, the first wrong call is the last
+    need_same_bits: bool = False
 
 
 class Result(msgspec.Struct, tag="result", omit_defaults=True):
@@ -78,6 +87,11 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     inner_ops: tuple[str, ...] = ()  # those that its program calls
     outdated: bool = False  # the golden has an older version of a rule
     module: ModuleCall | None = None
+    calls: int = 0  # these three only where the call was repeated
+    wrong_calls: int = 0
+    variants: int = 0  # the different results of calls that were all right, if there were several
+    time: Timing | None = None
+    excused: str = ""  # for an xfail: the status that it had
 
     @property
     def catches(self) -> float | None:
@@ -119,6 +133,14 @@ class Header(msgspec.Struct, tag="header"):
     imports: tuple[str, ...] = ()
     code: list[Code] = []  # what the first worker had loaded before any case; empty in a run of goldens 1.0
     lost: list[str] = []  # recorded cases that no case file has
+    repeat: int = 1
+    timed: bool = False
+
+    @property
+    def conditions(self) -> dict[str, str]:
+        """What to name when two runs differ."""
+        kernels = {f"the kernel for {op}": os.path.basename(where) for op, where in self.impl.items()}
+        return {**self.environment, "backend": self.backend or "none", **kernels}
 
 
 class Environment(msgspec.Struct, tag="environment"):

@@ -85,6 +85,8 @@ class Setup(msgspec.Struct, frozen=True):
     earlier_code: list[Code] = []  # of a run that is resumed: the worker says what each of these is now
     variables: dict[str, str] = {}  # for the worker's environment
     memory_bytes: int = 0  # past this, an allocation fails; 0 for no limit
+    repeat: int = 1
+    timed: bool = False
 
 
 class EvaluateTask(msgspec.Struct, tag=True):

@@ -16,6 +16,10 @@ def common_profiles(run: Run) -> dict[str, int]:
 def findings(run: Run) -> Iterator[str]:
     if run.blind:
         yield f"skipped as blind: {run.blind:,}; such a golden passes plain wrong answers, and each skip has a remedy"
+    if run.varying:
+        yield f"right in every call, but not the same bits: {run.varying:,}; [[repeatable]] in policy.toml forbids that"
+    if run.timed:
+        yield f"timed: {run.timed:,}; the reports have each time, and `goldens diff` compares two runs"
     if run.outdated:
         yield (
             f"judged by an older version of the rules: {run.outdated:,}; it misses faults and raises false alarms "

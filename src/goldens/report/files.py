@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -93,24 +93,32 @@ def comma_separated(table: Table) -> Iterator[str]:
         csv.writer(buffer).writerow(safe)
         return buffer.getvalue()
 
-    yield line("case", "mode", "op", "dtype", table.heading, "score", "seconds", "message", "notes", "catches")
+    yield line("case", "mode", "op", "dtype", table.heading, "score", "seconds", "message", "notes", "catches", "time")
     for row in table.rows():
-        details = row.message, "\n".join(row.notes), row.catches
+        details = row.message, "\n".join(row.notes), row.catches, row.time
         yield line(row.case, row.mode, row.op, row.dtype, row.label, row.score, row.seconds, *details)
-    yield from (line("", "", "", "", "error", None, None, problem, "", None) for problem in table.problems)
+    yield from (line("", "", "", "", "error", None, None, problem, "", None, None) for problem in table.problems)
+
+
+def page_around_data(page: str, styles: Sequence[str], scripts: Sequence[str]) -> list[str]:
+    """One of the files in `page/` with its styles and scripts inside, cut in two where its data goes."""
+
+    def joined(names: Sequence[str]) -> str:
+        return "".join((_PAGE / name).read_text(encoding="utf-8") for name in names)
+
+    return joined([page]).replace("/*STYLE*/", joined(styles)).replace("/*SCRIPT*/", joined(scripts)).split("/*DATA*/")
+
+
+def as_data(value: object) -> str:
+    """JSON that cannot end the element that it stands in."""
+    return msgspec.json.encode(value).decode().replace("<", "\\u003c")
 
 
 def html(table: Table) -> Iterator[str]:
-    def data(value: object) -> str:
-        return msgspec.json.encode(value).decode().replace("<", "\\u003c")
-
-    page = (_PAGE / "page.html").read_text(encoding="utf-8")
-    page = page.replace("/*STYLE*/", (_PAGE / "page.css").read_text(encoding="utf-8"))
-    script = "".join((_PAGE / name).read_text(encoding="utf-8") for name in ("page.js", "tree.js"))
-    before, after = page.replace("/*SCRIPT*/", script).split("/*DATA*/")
+    before, after = page_around_data("page.html", ["page.css"], ["common.js", "page.js", "tree.js"])
     summary = {key: value for key, value in vars(table).items() if key != "rows"}
-    yield f'{before}{{"summary":{data(summary)},"edges":{data(HISTOGRAM_EDGES)},"rows":['
-    yield from (",\n" * bool(index) + data(row) for index, row in enumerate(table.rows()))
+    yield f'{before}{{"summary":{as_data(summary)},"edges":{as_data(HISTOGRAM_EDGES)},"rows":['
+    yield from (",\n" * bool(index) + as_data(row) for index, row in enumerate(table.rows()))
     yield f"]}}{after}"
 
 
@@ -135,12 +143,22 @@ def reporting(paths: Mapping[str, str | None]) -> Iterator[Callable[[Table], Non
 
     def write(table: Table) -> None:
         for name, path in wanted.items():
-            with replacing(path) as file:
-                file.writelines(part.encode() for part in FORMATS[name].render(table))
+            write_text(path, FORMATS[name].render(table))
 
+    with claimed(wanted.values()):
+        yield write
+
+
+@contextmanager
+def claimed(paths: Iterable[str | Path]) -> Iterator[None]:
     with ExitStack() as stack:
-        for path in wanted.values():
+        for path in map(Path, paths):
             if path.suffix in (".jsonl", ".toml", ".py", ".h5", ".goldens") or is_run_file(path):
                 check_replaceable(path, (), "a report")
             stack.enter_context(claiming(path))
-        yield write
+        yield
+
+
+def write_text(path: Path, parts: Iterable[str]) -> None:
+    with replacing(path) as file:
+        file.writelines(part.encode() for part in parts)

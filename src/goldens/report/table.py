@@ -37,6 +37,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     failures: list[Failure] = []
     log: str = ""
     module: ModuleCall | None = None
+    time: float | None = None  # of one call
 
     @property
     def is_problem(self) -> bool:
@@ -104,6 +105,7 @@ def result_row(result: Result) -> Row:
     )
     notes = [f"{it.tensor}: {text}" for it in result.failures for text in it.explanations.values()] + result.notes
     notes += [f"policy {rule}" for rule in result.policy] + [f"outputs saved in {result.saved}"] * bool(result.saved)
+    notes += [f"a call takes {result.time}"] * bool(result.time)
     score = result.score if result.outputs and math.isfinite(result.score) else None
     dtype = result.traits.get("dtype", "")
     return Row(
@@ -121,6 +123,7 @@ def result_row(result: Result) -> Row:
         result.failures,
         result.log,
         result.module,
+        result.time.median if result.time else None,
     )
 
 
@@ -137,13 +140,17 @@ def of_diff(diff: Diff) -> Table:
         facts,
         diff.counts,
         problems,
-        [],
+        diff.notes,
         lambda: map(_change_row, diff.changes),
     )
 
 
 def _change_row(change: Change) -> Row:
-    level: Level = "bad" if change.fails else "good" if change.change in (*QUIET_CHANGES, "fixed") else "neutral"
+    level: Level = (
+        "bad" if change.fails else "good" if change.change in (*QUIET_CHANGES, "fixed", "faster") else "neutral"
+    )
     notes = [f"still {change.after}"] if change.before == change.after and change.after in (*WRONG, *UNCHECKED) else []
     score = change.score_after if change.after else None
-    return Row(change.case, change.change, level, change.mode, change.op, change.dtype, change.detail, notes, score)
+    row = Row(change.case, change.change, level, change.mode, change.op, change.dtype, change.detail, notes, score)
+    row.time = change.time_after or None
+    return row

@@ -86,7 +86,7 @@ def diff_lines(diff: Diff, everything: bool = False) -> Iterator[str]:
     yield from change_lines([it for it in diff.changes if it.change not in QUIET_CHANGES], diff.order, everything)
     if still := sum(it.after in (*WRONG, *UNCHECKED) and not it.fails for it in diff.changes):
         yield f"\n{still:,} results pass in neither run"
-    yield from ["", *table.problems, table.verdict]
+    yield from ["", *table.findings, *table.problems, table.verdict]
 
 
 def change_lines(changes: list[Change], order: tuple[str, ...], everything: bool) -> Iterator[str]:

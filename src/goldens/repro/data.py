@@ -13,6 +13,7 @@ from goldens.compare.call import Golden
 from goldens.compare.rules import Leniency
 from goldens.model.case import CaseData
 from goldens.model.inputs import Input, upstream_gradient
+from goldens.model.results import Repeats
 
 
 def write_data(
@@ -21,6 +22,7 @@ def write_data(
     golden: Golden,
     inputs: Mapping[str, Input],
     leniency: Leniency,
+    repeats: Repeats,
     environment: Mapping[str, str],
     status: str,
 ) -> None:
@@ -38,6 +40,7 @@ def write_data(
         "golden": msgspec.structs.replace(golden.meta, call=case.call),
         "npu": case.npu,
         "leniency": leniency,
+        "repeats": repeats,
         "environment": environment,
         "status": status,
         "dtypes": names,

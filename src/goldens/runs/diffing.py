@@ -1,16 +1,19 @@
 """What changed between two runs."""
 
 import math
-import os
 import sys
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from goldens.errors import GoldensError
 from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
-from goldens.model.identity import describe_code, differing
+from goldens.model.identity import describe_code, differing, hardware_of
 from goldens.model.results import FINE, UNCHECKED, WRONG, Incident, Result
+from goldens.model.timing import Timing, is_slower
 from goldens.runs.reading import Run
+
+_HASH_DIGITS = 16
 
 
 class _Brief(NamedTuple):
@@ -23,40 +26,50 @@ class _Brief(NamedTuple):
     score: float | None
     launched: str
     kernels: str
+    time: Timing | None
+    hardware: tuple[str, ...]
 
 
-def _brief(result: Result) -> _Brief:
+def _briefs(run: Run) -> Iterator[tuple[Result, _Brief]]:
+    hardware = {key: hardware_of(environment) for key, environment in run.environments.items()}
+    for result in run.results():
+        yield result, _brief(result, hardware.get(result.environment, ()))
+
+
+def _brief(result: Result, hardware: tuple[str, ...]) -> _Brief:
     outputs = "".join(result.outputs[name].digest[:16] for name in sorted(result.outputs))
     score = result.score if math.isfinite(result.score) else None
     launched = sys.intern(", ".join(result.launched))
-    return _Brief(
-        result.status, result.op, result.hash[:16] + result.golden[:16], outputs, score, launched, result.kernels
-    )
+    reference = result.hash[:_HASH_DIGITS] + result.golden[:16]
+    return _Brief(result.status, result.op, reference, outputs, score, launched, result.kernels, result.time, hardware)
 
 
-def diff_runs(old: Run, new: Run) -> Diff:
+def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
     if gaps := old.require_all_shards().gaps + new.require_all_shards().gaps:
         raise GoldensError("\n".join(gaps))
     diff = Diff(", ".join(map(str, old.paths)), ", ".join(map(str, new.paths)), RUN_CHANGES)
-    diff.versions = list(filter(None, [describe_versions(_settings(old), _settings(new))]))
+    diff.versions = list(filter(None, [describe_versions(old.header.conditions, new.header.conditions)]))
     if changed := differing(old.code, new.code):
         diff.versions.append(f"the code of {describe_code(changed)}")
     diff.incidents = _new_incidents(old.incidents, new.incidents)
     diff.doubts = list(new.doubts)
     if any(count[status] for count in new.counts.values() for status in UNCHECKED):
         diff.doubts.append("goldens are missing, stale or damaged; record them, and replay again")
-    earlier = {(result.case, result.mode): _brief(result) for result in old.results()}
-    for result in new.results():
-        diff.changes.append(_compare(earlier.pop((result.case, result.mode), None), result))
+    earlier = {(result.case, result.mode): brief for result, brief in _briefs(old)}
+    for result, after in _briefs(new):
+        before = earlier.pop((result.case, result.mode), None)
+        diff.changes.append(change := _compare(before, after, result))
+        if before:
+            _compare_times(before, after, change, fail_slower)
+    if not any(change.time_after for change in diff.changes):
+        if fail_slower:
+            diff.doubts.append(_why_no_times(old, new))
+        elif old.timed or new.timed:
+            diff.notes.append(_why_no_times(old, new))
     for (case, mode), brief in earlier.items():
         diff.changes.append(Change(case, "removed", mode, brief.op, fails=True, before=brief.status))
     diff.changes.sort(key=lambda change: (change.case, change.mode))
     return diff
-
-
-def _settings(run: Run) -> dict[str, str]:
-    kernels = {f"the kernel for {op}": os.path.basename(where) for op, where in run.header.impl.items()}
-    return {**run.header.environment, "backend": run.header.backend or "none", **kernels}
 
 
 def _new_incidents(old: list[Incident], new: list[Incident]) -> list[str]:
@@ -71,8 +84,7 @@ def _new_incidents(old: list[Incident], new: list[Incident]) -> list[str]:
     return messages
 
 
-def _compare(before: _Brief | None, result: Result) -> Change:
-    after = _brief(result)
+def _compare(before: _Brief | None, after: _Brief, result: Result) -> Change:
     change = Change(result.case, "added", result.mode, result.op, result.traits.get("dtype", ""), after=after.status)
     change.score_after = after.score
     message = result.message.partition("\n")[0]
@@ -93,6 +105,29 @@ def _compare(before: _Brief | None, result: Result) -> Change:
         parts.append("its reference moved too")
     change.detail = "; ".join(parts + [message] * bool(change.fails and message))
     return change
+
+
+def _compare_times(before: _Brief, after: _Brief, change: Change, fail_slower: bool) -> None:
+    """Only passes are timed, so the change so far is none that fails."""
+    is_same_call = before.reference[:_HASH_DIGITS] == after.reference[:_HASH_DIGITS]
+    if not (before.time and after.time and is_same_call and before.hardware and before.hardware == after.hardware):
+        return
+    change.time_before, change.time_after = before.time.median, after.time.median
+    if is_slower(after.time, before.time):
+        change.change, change.fails = "slower", fail_slower
+    elif is_slower(before.time, after.time):
+        change.change = "faster"
+    else:
+        return
+    change.detail = "; ".join(filter(None, [f"time {before.time} -> {after.time}", change.detail]))
+
+
+def _why_no_times(old: Run, new: Run) -> str:
+    if not (old.timed and new.timed):
+        return "no times were compared; replay both with --time"
+    if hardware_of(old.header.environment) != hardware_of(new.header.environment):
+        return "no times were compared, since the hardware differs; time both on one kind"
+    return "no times were compared, since no call was timed in both; select the same cases"
 
 
 def _kind(before: _Brief, after: _Brief, reference_moved: bool) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import msgspec
 
@@ -21,6 +21,7 @@ Line: TypeAlias = Header | Environment | Result | Incident | Footer
 Paths: TypeAlias = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
 _decoder = msgspec.json.Decoder(Line)
+_Decoded = TypeVar("_Decoded")
 _BOM = b"\xef\xbb\xbf"
 
 
@@ -47,6 +48,10 @@ def expand(paths: Paths) -> list[Path]:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
+    return read_as(path, _decoder)
+
+
+def read_as(path: Path, decoder: "msgspec.json.Decoder[_Decoded]") -> Iterator[Header | _Decoded]:
     """A last line that was cut off is left out, so the run just reads as unfinished."""
     try:
         file = path.open("rb")
@@ -61,7 +66,7 @@ def read_lines(path: Path) -> Iterator[Line]:
             raise Corrupt(f"{path} is not a run file, or its header is damaged ({error}); replay again") from None
         for number, text in enumerate(file, 2):
             try:
-                line = _decoder.decode(text)
+                line = decoder.decode(text)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 if text.strip() and text.endswith(b"\n"):
                     raise Corrupt(
@@ -81,11 +86,12 @@ class Run:
         self.counts: dict[str, Counter[str]] = {}
         self.gaps: list[str] = []  # why the run is not whole
         self.seconds = 0.0
-        self.blind = self.outdated = 0  # results
+        self.blind = self.outdated = self.varying = self.timed = 0  # results
         self.ops_by_profile: dict[str, Counter[str]] = defaultdict(Counter)  # the failures that it would have passed
         self._passed_eagerly: set[str] = set()
         self._code: list[set[Code]] = []  # by header
-        self._environments: list[dict[str, str]] = []
+        self.environments: dict[str, dict[str, str]] = {}  # by id
+        self._environments: list[dict[str, str]] = []  # ids may repeat in files that were joined or edited
         self._kernel_use = model.KernelUse(())
         for path in self.paths:
             self._scan(path)
@@ -160,7 +166,7 @@ class Run:
                 line.planned = {mode: [] for mode in line.planned}
                 self._begin(line)
             elif isinstance(line, Environment):
-                self._environments.append(line.environment)
+                self._add_environment(line.id, line.environment)
             elif isinstance(line, Result):
                 if line.case not in waiting.get(line.mode, ()):
                     raise Corrupt(f"{path} holds a repeated or unplanned result for {line.case}; replay again")
@@ -170,6 +176,8 @@ class Run:
                 self._code[-1].update(line.code)
                 self.blind += line.blind
                 self.outdated += line.outdated
+                self.varying += bool(line.variants)
+                self.timed += bool(line.time)
                 if line.profile and line.status == "fail":
                     self.ops_by_profile[line.profile][line.op] += 1
                 self._kernel_use.add([line.op, *line.inner_ops], line.mode, model.kind_of_trial(line))
@@ -187,7 +195,11 @@ class Run:
             self._kernel_use = model.KernelUse(header.impl)
         self.headers.append(header)
         self._code.append(set(header.code))
-        self._environments.append(header.environment)
+        self._add_environment(header.environment_id, header.environment)
+
+    def _add_environment(self, key: str, environment: dict[str, str]) -> None:
+        self._environments.append(environment)
+        self.environments[key] = environment
 
     def _check_finished(
         self, path: Path, waiting: dict[str, set[str]], counted: Counter[str], footer: Footer | None

@@ -15,8 +15,14 @@ from goldens.suites import text
 
 POLICY_FORMAT = 1
 
-_CONDITIONS = ("cases", "op", "device", "soc", "mode", "backend", "impl", *VERSIONED)
-_ACTIONS = {"skip": (), "xfail": ("status", "message"), "tolerance": ("rule", "rtol", "atol"), "profile": ("allow",)}
+_CONDITIONS = ("cases", "case", "hash", "op", "device", "soc", "mode", "backend", "impl", *VERSIONED)
+_ACTIONS = {
+    "skip": (),
+    "xfail": ("status", "message", "seen", "share_of_calls"),
+    "tolerance": ("rule", "rtol", "atol"),
+    "profile": ("allow",),
+    "repeatable": (),
+}
 _LISTS = ("cases", "op", "device", "soc", "mode", "backend", "status", "allow")
 _CHOICES = {"mode": MODES, "status": EXCUSABLE, "allow": PROFILES}
 
@@ -44,14 +50,16 @@ def _rule(action: str, label: str, table: dict[str, Any]) -> PolicyRule:
     if not str(table.get("reason", "")).strip():
         raise GoldensError("it has no reason; say why the team accepts this, with reason = '...'")
     fields = {key: [value] if key in _LISTS and isinstance(value, str) else value for key, value in table.items()}
-    for key in _LISTS:
-        if fields.get(key) == []:
+    for key in (*_LISTS, "seen", "case", "hash"):
+        if fields.get(key) in ([], ""):
             raise GoldensError(f"{key} is empty; leave it out to match everything, or delete the rule")
     rule = msgspec.convert({**fields, "action": action, "label": label}, PolicyRule)
     for device in rule.device:
         check_device(device)
     for key, choices in _CHOICES.items():
         check_keys(getattr(rule, key), choices, key if key != "allow" else "profile")
+    if not 0 < rule.share_of_calls <= 1:
+        raise GoldensError("share_of_calls must be above 0, and at most 1")
     if action == "profile" and not rule.allow:
         raise GoldensError(f"it allows nothing; set allow to some of {', '.join(PROFILES)}")
     return msgspec.structs.replace(

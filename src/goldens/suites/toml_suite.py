@@ -60,18 +60,18 @@ def render_case(fields: Mapping[str, Any]) -> str:
     lines = ["[[case]]"]
     for key, value in fields.items():
         if key in ("args", "program") and value:
-            lines += [f"{key} = [", *(f"  {_inline(item)}," for item in value), "]"]
+            lines += [f"{key} = [", *(f"  {inline(item)}," for item in value), "]"]
         else:
-            lines.append(f"{key} = {_inline(value)}")
+            lines.append(f"{key} = {inline(value)}")
     return "\n".join(lines) + "\n\n"
 
 
-def _inline(value: Any) -> str:
+def inline(value: Any) -> str:
     if isinstance(value, (list, tuple)):
-        return "[" + ", ".join(map(_inline, value)) + "]"
+        return "[" + ", ".join(map(inline, value)) + "]"
     if isinstance(value, Mapping):
         pairs = (
-            f"{key if re.fullmatch('[A-Za-z_]+', key) else _inline(key)} = {_inline(it)}" for key, it in value.items()
+            f"{key if re.fullmatch('[A-Za-z_]+', key) else inline(key)} = {inline(it)}" for key, it in value.items()
         )
         return "{ " + ", ".join(pairs) + " }"
     if isinstance(value, float) and not math.isfinite(value):

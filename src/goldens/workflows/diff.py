@@ -14,14 +14,22 @@ from goldens.store.manifest import Entry
 from goldens.store.store import FORMAT_FILE, PathLike, Store, store_path
 
 
-def diff(old: reading.Paths, new: reading.Paths, store: PathLike | None = None, baseline: str | None = None) -> Diff:
+def diff(
+    old: reading.Paths,
+    new: reading.Paths,
+    store: PathLike | None = None,
+    baseline: str | None = None,
+    fail_slower: bool = False,
+) -> Diff:
     stores = [_open_store(side, store, baseline) for side in (old, new)]
     if stores[0] and stores[1]:
+        if fail_slower:
+            raise GoldensError("--fail-slower compares two timed runs, and these are stores; drop it")
         return diff_stores(stores[0], stores[1])
     runs = [reading.Run(side) for side, opened in zip((old, new), stores) if not opened]
     if len(runs) == 1:
         raise GoldensError("one side is a store and the other a run; give two stores or bundles, or two runs")
-    return diff_runs(*runs)
+    return diff_runs(runs[0], runs[1], fail_slower)
 
 
 def split_sides(arguments: Sequence[str]) -> tuple[reading.Paths, reading.Paths]:

@@ -80,6 +80,9 @@ def _header(
             f"\n{case.name} {case.hash} {case.npu} {entry and entry.sha256} {picked.suite.digest}".encode()
         )
     kernels = {op: (kernel.source.text, kernel.function) for op, kernel in target.kernels.items()}
+    settings = [target.device, target.backend, kernels, target.imports, target.any_soc, session.rules]
+    if target.repeat > 1 or target.timed:  # or else the digest stays what earlier releases gave
+        settings += [target.repeat, target.timed]
     names = [case.name for case in cases]
     return Header(
         format=RUN_FORMAT,
@@ -93,12 +96,14 @@ def _header(
         environment=worker.environment,
         environment_id=digest_of(worker.environment),
         selection=selection.hexdigest()[:16],
-        settings=digest_of([target.device, target.backend, kernels, target.imports, target.any_soc, session.rules]),
+        settings=digest_of(settings),
         shard=shard,
         planned=dict.fromkeys(target.modes, names),
         imports=target.imports,
         code=worker.code,
         lost=session.lost,
+        repeat=target.repeat,
+        timed=target.timed,
     )
 
 

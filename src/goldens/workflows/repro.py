@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from goldens.compare.leniency import leniency_for
+from goldens.compare.leniency import leniency_for, repeats_for
 from goldens.engine.as_run import settings_of
 from goldens.engine.loading import open_case
 from goldens.engine.options import Target, make_target
@@ -64,7 +64,9 @@ def _write(store: Store, picked: Picked, case: CaseData, target: Target, run: Ru
     calls = {f"earlier{number}.npz": call for number, call in enumerate(earlier, 1)} | {"data.npz": (picked, case)}
     for file, (its_suite, its_case) in calls.items():
         leniency = leniency_for(policy, its_case, mode, target.device)[0]
-        write_data(folder / file, its_case, *open_case(store, its_suite, its_case), leniency, environment, status)
+        repeats = repeats_for(policy, its_case, mode, target.repeat)[0]
+        golden, inputs = open_case(store, its_suite, its_case)
+        write_data(folder / file, its_case, golden, inputs, leniency, repeats, environment, status)
     device = target.device + f":{target.cards[0]}" * bool(target.cards[0])
     text = script.script_text(device, mode, target.backend, extensions, op, {at: it[1] for at, it in calls.items()})
     (folder / "repro.py").write_text(text, encoding="utf-8")

@@ -30,7 +30,7 @@ from goldens.model.golden import Expectation, GoldenMeta, InputState
 from goldens.model.identity import identifying
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
-from goldens.model.results import WRONG, Result
+from goldens.model.results import WRONG, Repeats, Result
 from goldens.model.tasks import Source
 
 HERE = Path(__file__).absolute().parent
@@ -127,8 +127,9 @@ class Repro:
         call, about = recorded.meta.call, recorded.about
         options, leniency = msgspec.convert(about["npu"], NpuOptions), msgspec.convert(about["leniency"], Leniency)
         result = Result(about["case"], recorded.meta.hash, self._mode, "error")
+        repeats = msgspec.convert(about["repeats"], Repeats)
         attempt = Attempt(
-            call, call.tensors(), options, recorded, recorded.inputs, leniency, result, recorded.upstream()
+            call, call.tensors(), options, recorded, recorded.inputs, leniency, result, recorded.upstream(), repeats
         )
         self._bench.check(Subject(subject.function, subject.settings, subject.is_users, spelling), attempt)
         return result

@@ -1,4 +1,3 @@
-"use strict";
 const { summary, edges, rows } = JSON.parse(document.getElementById("data").textContent);
 const PAGE_ROWS = 100;
 const LEVELS = ["unchecked", "bad", "neutral", "good"];
@@ -7,15 +6,8 @@ const filter = { text: "", mode: "", label: "", cell: null, module: null };
 let matching = [];
 let first = 0;
 
-const byId = (id) => document.getElementById(id);
 const unique = (key) => [...new Set(rows.map((row) => row[key] || ""))].sort();
 const isProblem = (row) => LEVELS.indexOf(row.level) < 2;
-const share = (score) => (score === undefined ? "" : score < 10 ? `${Math.round(100 * score)}%` : `${Number(score.toPrecision(3))}×`);
-
-// Users' text only ever becomes text nodes.
-function add(parent, tag, text = "", className = "") {
-  return parent.appendChild(Object.assign(document.createElement(tag), { textContent: text, className }));
-}
 
 function showSummary() {
   document.title = `${summary.title}: ${summary.verdict}`;

@@ -1,0 +1,54 @@
+"""From many run files to each case's trend."""
+
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from goldens.engine.progress import Progress
+from goldens.errors import first_and_more
+from goldens.model.results import Header
+from goldens.runs.nights import Night, Nights
+from goldens.runs.reading import expand, read_lines
+from goldens.runs.trends import History, Trends
+
+
+def history(given: Sequence[str], progress: Progress) -> History:
+    """Files are taken in the order given, and those of a folder or a pattern by when they started."""
+    paths = [path for name in given for path in _oldest_first(name)]
+    nights = Nights()
+    progress.begin("reading runs", len(paths))
+    for path in paths:
+        nights.add(path)
+        progress.advance()
+    found = History(nights.nights, nights.grid(), [], [], list(_notes(nights.nights)))
+    trends, unjudged = Trends(found.nights), []
+    for (case, mode), row in sorted(nights.rows.items()):
+        if course := trends.course(case, mode, found.grid[row]):
+            found.courses.append(course)
+            found.rows.append(row)
+        else:
+            unjudged.append(case)
+    if unjudged:
+        found.notes.append(f"note: {first_and_more(unjudged)}: skipped or unchecked in every run, so with no trend")
+    return found
+
+
+def _oldest_first(name: str) -> list[Path]:
+    def started(path: Path) -> str:
+        header = next(read_lines(path))
+        assert isinstance(header, Header)
+        return header.started
+
+    paths = expand(name)
+    return paths if os.path.isfile(name) or "," in name else sorted(paths, key=started)
+
+
+def _notes(nights: Sequence[Night]) -> Iterator[str]:
+    parts = [part for night in nights for part in night.parts]
+    if unfinished := [part.file for part in parts if not part.is_finished]:
+        yield f"note: {first_and_more(unfinished)}: unfinished, so its failures count, and its passes fix nothing"
+    if crashed := [part.file for part in parts if part.incidents]:
+        yield f"note: {first_and_more(crashed[::-1])}: had a crash that belongs to no one case; `goldens report` has it"
+    firsts = [night.parts[0] for night in nights]
+    if early := [new.file for old, new in zip(firsts, firsts[1:]) if new.header.started < old.header.started]:
+        yield f"note: {first_and_more(early)}: started before the run in front of it; give them oldest first"

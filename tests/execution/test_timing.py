@@ -1,0 +1,61 @@
+import csv
+import json
+
+import pytest
+from workspace import DROPS_LAST
+
+from goldens.model.timing import Timing, is_slower
+
+# It sleeps far longer than a busy machine could add, and notes which process calls it.
+SLEEPS = """
+import os, time
+def kernel(x, dim):
+    open(f"worker-{os.getpid()}", "w").close()
+    time.sleep(float(os.environ["SLEEP"]))
+    return x.sum(dim)
+"""
+
+
+def timing(median, spread=0.0, yardstick=1.0):
+    return Timing(median, spread, 20, yardstick)
+
+
+def test_slower_means_beyond_the_noise():
+    assert is_slower(timing(2.0), timing(1.0)) and not is_slower(timing(1.0), timing(2.0))
+    assert not is_slower(timing(1.2), timing(1.0))
+    assert not is_slower(timing(2.0, spread=1.5), timing(1.0, spread=1.5))
+    assert not is_slower(timing(2.0, yardstick=1.8), timing(1.0))  # the whole host was slower
+    assert not is_slower(timing(1.0, yardstick=0.5), timing(1.0))  # a faster host need not speed a card up
+
+
+@pytest.mark.slow
+def test_a_slowdown_is_named_and_changes_the_exit_only_on_request(small):
+    kernel = small.impl("torch.sum", SLEEPS)
+    small.replay("small/sum", kernel, "--time", out="old.jsonl", jobs=2, env={"SLEEP": "0.002"})
+    assert len(list(small.path.glob("worker-*"))) == 1
+    done = small.replay("small/sum", kernel, "--time", "--csv", "r.csv", out="new.jsonl", env={"SLEEP": "0.05"})
+    assert all(0.05 < it["time"]["median"] < 0.1 and "spread" in it["time"] for it in done.results)
+    assert all(0.05 < float(row["time"]) < 0.1 for row in csv.DictReader((small.path / "r.csv").open()))
+
+    assert set(small.changes("old.jsonl", "new.jsonl", code=0).values()) == {"slower"}
+    assert set(small.changes("new.jsonl", "old.jsonl", code=0).values()) == {"faster"}
+    assert "time 2" in small.run("diff", "old.jsonl", "new.jsonl", "--fail-slower", code=1).out
+    small.run("diff", "new.jsonl", "old.jsonl", "--fail-slower")
+
+    done.lines[0]["environment"]["cpu"] = "aarch64 Kunpeng-920"
+    small.write("other.jsonl", "".join(json.dumps(line) + "\n" for line in done.lines))
+    assert set(small.changes("old.jsonl", "other.jsonl", code=0).values()) == {"unchanged"}
+    assert "the hardware differs" in small.run("diff", "old.jsonl", "other.jsonl", "--fail-slower", code=2).out
+
+
+@pytest.mark.slow
+def test_only_passes_are_timed_and_a_written_input_is_renewed(small):
+    checks = "def kernel(x, value):\n    assert x.min() >= 5\n    return x.fill_(value)\n"
+    done = small.replay("--time", small.impl("torch.sum", DROPS_LAST), small.impl("torch.fill_", checks), code=1)
+    assert {it["case"] for it in done.results if "time" in it} == {"small/cummin", "small/fill"}
+
+
+@pytest.mark.slow
+def test_compiling_is_not_timed(small):
+    (result,) = small.replay("small/sum[rows=4]", "--time", mode="compiled").results
+    assert result["time"]["median"] < 0.01 and result["time"]["calls"] >= 15

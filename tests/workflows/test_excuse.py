@@ -1,0 +1,203 @@
+import codecs
+import json
+import subprocess
+import sys
+
+import pytest
+from workspace import SMALL, TESTS, Workspace
+
+from goldens.model.excuses import flaws_of, is_as_seen
+from goldens.model.results import Result
+
+# One file, so that every night's run has the same --impl.
+KERNELS = """
+import itertools, os, signal
+calls = itertools.count(1)
+def fault(right):
+    how = os.environ.get("FAULT", "")
+    if how == "crash":
+        os.kill(os.getpid(), signal.SIGSEGV)
+    if how.startswith("error"):
+        raise RuntimeError(f"{how} in process {os.getpid()}")
+    if how == "rare":
+        return right.mul_(1.001 if next(calls) % 7 == 0 else 1)
+    if how == "nan":
+        return right.mul_(1.001).index_fill_(0, torch.tensor([0]), torch.nan)
+    return right.mul_(float(how or 1))
+def total(x, dim):
+    return fault(x.sum(dim))
+def fill(x, value):
+    return fault(x.fill_(value))
+"""
+WRONG = ("sum[rows=4]", "sum[rows=40]", "fill")
+OWN = """# Ours, with an é
+[[xfail]] # the first
+cases = "small/cummin"
+device = "npu"
+reason = "by hand"
+
+# About the next rule
+[[skip]]
+cases = "other"
+reason = "kept"
+# The end"""
+
+
+def night(workspace, fault, *flags, code):
+    kernels = workspace.impl("torch.sum", KERNELS, "total"), workspace.impl("torch.fill_", KERNELS, "fill")
+    return workspace.replay(*kernels, *flags, env={"FAULT": fault}, code=code)
+
+
+def statuses(done):
+    return {done.statuses()[name] for name in WRONG}
+
+
+def policy(workspace):
+    return (workspace.store / "policy.toml").read_bytes()
+
+
+@pytest.fixture(scope="module")
+def failing_run(tmp_path_factory, small_store):
+    workspace = Workspace(tmp_path_factory.mktemp("failing")).copy_store(small_store)
+    night(workspace, "1.001", code=1)
+    return workspace.path / "run.jsonl"
+
+
+@pytest.mark.slow
+def test_an_excuse_is_as_narrow_as_what_was_seen(small, failing_run):
+    assert "added 3 known failures" in small.run("excuse", failing_run, "--reason", "old").out
+    assert statuses(night(small, "1.001", code=0)) == {"xfail"}
+    before = policy(small)
+    assert "added 0" in small.run("excuse", "run.jsonl", "--reason", "again").out and policy(small) == before
+    assert statuses(night(small, "1.0015", code=0)) == {"xfail"}
+    for fault, status in {"0": "fail", "1.01": "fail", "nan": "fail", "crash": "crash"}.items():
+        done = night(small, fault, code=1)
+        assert statuses(done) == {status} and "another failure than the known one, or much worse" in done.out
+    assert statuses(small.replay()) == {"pass"}  # torch's own kernels were never excused
+    both = night(small, "1.001", "--mode=compiled", "--backend=eager", code=1)
+    assert [both.of("fill", mode)["status"] for mode in ("eager", "compiled")] == ["xfail", "fail"]
+
+
+@pytest.mark.slow
+def test_an_error_is_excused_whatever_its_numbers_but_no_other_error(small):
+    night(small, "error of tiling", code=1)
+    assert "torch.sum was never judged" in small.run("excuse", "run.jsonl", "--reason", "old").text
+    assert statuses(night(small, "error of tiling", code=2)) == {"xfail"}
+    assert statuses(night(small, "error of memory", code=1)) == {"error"}
+
+
+@pytest.mark.slow
+def test_a_rare_failure_may_stay_away_but_not_become_common(small):
+    night(small, "rare", "--repeat", 14, code=1)
+    small.run("excuse", "run.jsonl", "--reason", "a race")
+    assert statuses(night(small, "rare", "--repeat", 10, code=0)) == {"xfail"}
+    assert statuses(night(small, "", "--repeat", 10, code=0)) == {"pass"}
+    assert statuses(night(small, "1.001", "--repeat", 10, code=1)) == {"fail"}
+
+
+def test_an_excuse_holds_for_its_chip_alone(small, failing_run):
+    lines = [json.loads(line) for line in failing_run.read_text().splitlines()]
+    for chip, added in [("Ascend910B4", 3), ("Ascend910B4", 0), ("Ascend910B2", 3)]:
+        lines[0]["environment"] |= {"device": "npu", "chip": chip}
+        small.write("npu.jsonl", "".join(json.dumps(line) + "\n" for line in lines))
+        assert f"added {added} " in small.run("excuse", "npu.jsonl", "--reason", "old").out
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [OWN.encode(), codecs.BOM_UTF8 + OWN.replace("\n", "\r\n").encode(), OWN.encode("utf-16")],
+    ids=["plain", "windows", "utf-16"],
+)
+def test_the_policy_survives_adding_and_pruning(small, failing_run, saved):
+    file = small.write("golden_store/policy.toml", saved)
+    file.chmod(0o640)
+    small.run("excuse", failing_run, "--reason", 'it\'s "known"\n[[skip]] \\ 已知')
+    assert policy(small).startswith(saved) and file.stat().st_mode & 0o777 == 0o640
+    small.suite("small.toml", SMALL.replace("33", "34").replace("0.8", "0.9"))
+    listed = small.run("excuse", failing_run, "--dry-run", code=2).out
+    assert listed.count("its case is gone, or has been edited") == 3 and "--prune removes 3" in listed
+    small.run("excuse", failing_run, "--prune", code=2)
+    encoding = json.detect_encoding(saved)
+    assert policy(small).decode(encoding).rstrip() == saved.decode(encoding)
+
+
+@pytest.mark.slow
+def test_excuses_that_no_longer_apply_are_listed_and_pruned(small, failing_run):
+    small.policy("[[xfail]]\ncases = 'small/cummin'\nreason = 'by hand'\n")
+    small.run("excuse", failing_run, "--reason", "old")
+    assert "--prune" in small.replay("small/sum", "small/cummin", small.impl("torch.sum", KERNELS, "total"), code=1).out
+    listed = small.run("excuse", "run.jsonl", "--reason", "new").out
+    assert listed.count(": it passes") == 3 and "narrow that rule by hand" in listed
+    assert "removed 2" in small.run("excuse", "run.jsonl", "--prune").out
+    assert policy(small).count(b"[[xfail]]") == 2 and b"by hand" in policy(small) and b"small/fill" in policy(small)
+
+
+def test_what_cannot_be_excused_changes_nothing(small, failing_run):
+    small.policy("xfail = [{ cases = 'other', reason = 'inline' }]")
+    before = policy(small)
+    small.run("pack", "-o", "b.goldens")
+    small.write("cut.jsonl", "".join(failing_run.read_text().splitlines(keepends=True)[:-2]))
+    for arguments, cause in [
+        ([failing_run], "--reason"),
+        ([failing_run, "--reason", " "], "--reason"),
+        (["cut.jsonl", "--reason", "x"], "unfinished"),
+        ([failing_run, "--reason", "x", "--store", "b.goldens"], "read-only"),
+        ([failing_run, "--reason", "x"], "cannot edit"),
+    ]:
+        assert cause in small.run("excuse", *arguments, code=2).text
+    assert policy(small) == before
+
+
+def test_a_run_of_the_first_release_can_be_excused(empty):
+    empty.copy_store(TESTS / "frozen/1.0/store")
+    assert "added 1 known" in empty.run("excuse", TESTS / "frozen/1.0/run.jsonl", "--reason", "old").out
+
+
+@pytest.mark.slow
+def test_a_kill_at_any_point_leaves_the_old_policy_or_the_new(small, failing_run):
+    """It dies at the first, second and so on of the calls that it makes to open, write, sync or rename a file."""
+    small.write(
+        "dying.py",
+        """
+        import os, sys
+        import goldens.workflows.excuse as workflow
+        from goldens.cli import main
+
+        left = int(sys.argv[1])
+        def count(frame, event, function):
+            global left
+            if event in ("c_call", "c_return") and function.__name__ in ("open", "write", "flush", "fsync", "replace", "chmod", "unlink") and not isinstance(function.__self__, (str, bytes)):
+                left -= 1
+                if left < 0:
+                    os.kill(os.getpid(), 9)
+        claiming = workflow.claiming
+        workflow.claiming = lambda file: (sys.setprofile(count), claiming(file))[1]
+        sys.exit(main(sys.argv[2:]))
+        """,
+    )
+    small.policy(OWN)
+    small.run("excuse", failing_run, "--reason", "old")
+    whole, seen = policy(small), set()
+    for point in range(200):
+        small.policy(OWN)
+        done = subprocess.run(
+            [sys.executable, "dying.py", str(point), "excuse", failing_run, "--reason", "old"],
+            cwd=small.path,
+            capture_output=True,
+        )
+        if done.returncode == 0:
+            break
+        assert done.returncode == -9, done.stderr
+        seen.add(policy(small))
+    assert seen == {OWN.encode(), whole} and policy(small) == whole
+
+
+def test_an_errors_code_is_part_of_it():
+    def error(message):
+        return Result("a/b", "", "eager", "error", message=message)
+
+    seen = flaws_of(error("EZ1001: [PID: 12] 2026-01-02-03:04:05.6 at 0x7f00 in /tmp/a1/k.py, error code is 161002"))
+    later = "EZ1001: [PID: 9876] 2026-11-12-13:14:15.789 at 0x55aa in /tmp/b/k.py, error code is 161002"
+    assert is_as_seen(error(later), seen, 1)
+    assert not is_as_seen(error(later.replace("161002", "507015")), seen, 1)
+    assert not is_as_seen(error(later.replace("EZ1001", "EZ9999")), seen, 1)

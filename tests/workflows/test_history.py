@@ -1,0 +1,169 @@
+import json
+import time
+from collections import Counter
+
+import pytest
+from workspace import DROPS_LAST, TESTS
+
+STATUSES = {"P": "pass", "F": "fail", "E": "error", "X": "xfail", "Y": "xpass", "S": "skip", "M": "missing"}
+HEADER = json.loads((TESTS / "frozen/1.0/run.jsonl").read_text().splitlines()[0])
+
+
+def write_run(workspace, name, results, night=0, finished=True, environment=None, **header):
+    started = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(1.8e9 + 86400 * night))
+    header = {**HEADER, "started": started, "planned": {"eager": list(results)}, **header}
+    lines = [header | {"environment": HEADER["environment"] | (environment or {})}]
+    lines += [{"type": "result", "case": case, "hash": "a", "mode": "eager", **it} for case, it in results.items()]
+    lines += [{"type": "footer", "counts": Counter(it["status"] for it in results.values()), "seconds": 1}] * finished
+    workspace.write(name, "".join(json.dumps(line) + "\n" for line in lines))
+    return name
+
+
+def write_nights(workspace, stories, unfinished=(), environments=None):
+    """A story has a letter for each night, or a dot where the case is not in the run."""
+    return [
+        write_run(
+            workspace,
+            f"runs/{night}.jsonl",
+            {case: {"status": STATUSES[story[night]]} for case, story in stories.items() if story[night] != "."},
+            night,
+            night not in unfinished,
+            (environments or {}).get(night),
+        )
+        for night in range(len(next(iter(stories.values()))))
+    ]
+
+
+def courses(workspace, *runs):
+    return {line["case"]: line for line in workspace.run("history", *runs, "--json").json}
+
+
+def trends(workspace, *runs):
+    return {case: (it["trend"], it["since"]) for case, it in courses(workspace, *runs).items()}
+
+
+def test_each_trend_and_when_it_began(empty):
+    wanted = {
+        "PPPPPP": ("passing", 0),
+        "FEFXXF": ("failing", 0),
+        "PPPFFF": ("regressed", 3),
+        "FFPPPP": ("fixed", 2),
+        "XXXYYP": ("fixed", 3),
+        "PPFFPP": ("fixed", 4),
+        "PPFPPP": ("flaky", 2),
+        "PFFPPF": ("flaky", 1),
+        "..PP.P": ("passing", 2),
+        "PF....": ("regressed", 1),
+        "FFSSSM": ("failing", 0),
+        "PS.SFX": ("regressed", 4),
+    }
+    runs = write_nights(empty, {story: story for story in [*wanted, "SSSSSS"]})
+    assert trends(empty, *runs) == {story: (trend, runs[night]) for story, (trend, night) in wanted.items()}
+    assert courses(empty, *runs)["PF...."]["last_judged"] == runs[1]
+    text = empty.run("history", *runs).out
+    assert "SSSSSS: skipped or unchecked in every run" in text
+    assert text.endswith("6 runs: 3 regressed, 2 flaky, 2 failing, 3 fixed, 2 passing\n")
+
+
+def test_old_flakiness_is_forgotten_and_a_folder_is_read_by_date(empty):
+    runs = write_nights(empty, {"calm": "PFPFP" + "P" * 9, "not yet": "PFPFPFP" + "P" * 7})
+    assert trends(empty, "runs") == {"calm": ("fixed", runs[4]), "not yet": ("flaky", runs[1])}
+    assert "give them oldest first" in empty.run("history", *sorted(runs)).out
+
+
+def test_it_names_what_changed_on_that_night(empty):
+    environments = {1: {"cann": "8.2"}, 2: {"cann": "8.3"}, 3: {"cann": "8.3"}}
+    runs = write_nights(empty, {"broke": "PPFF", "mended at once": "PFPP"}, environments=environments)
+    found = courses(empty, *runs)
+    assert found["broke"]["changed"] == ["cann 8.2 -> 8.3"] and found["mended at once"]["trend"] == "fixed"
+    assert "changed then: cann 8.2 -> 8.3" in empty.run("history", *runs).out
+
+
+def test_an_unfinished_run_fixes_nothing(empty):
+    stories = {"not reached": "FF..", "reached": "FFPP", "breaks": "PPPF", "new": "...P"}
+    runs = write_nights(empty, stories, unfinished=(2, 3))
+    with (empty.path / runs[3]).open("a") as file:
+        file.write('{"type":"result","case":"not reached","hash":"a","mode":"eager","status":"pa')
+    found = {case: trend for case, (trend, _) in trends(empty, *runs).items()}
+    assert found == {"not reached": "failing", "reached": "failing", "breaks": "regressed", "new": "passing"}
+
+
+def test_shards_are_one_run_whether_apart_or_joined(empty):
+    def shard(night, number, status):
+        return write_run(empty, f"{night}-{number}.jsonl", {f"c{number}": {"status": status}}, night, shard=[number, 2])
+
+    files = [shard(0, 1, "pass"), shard(0, 2, "fail"), shard(1, 1, "pass"), shard(2, 1, "fail"), shard(2, 2, "pass")]
+    assert trends(empty, *files) == {"c1": ("regressed", "2-1.jsonl"), "c2": ("fixed", "2-2.jsonl")}
+    empty.write("joined.jsonl", "".join((empty.path / it).read_text() for it in files[3:]))
+    assert "3 runs: 1 regressed, 1 fixed" in empty.run("history", *files[:3], "joined.jsonl").out
+
+
+def write_scores(workspace, scores):
+    def result(score, night):
+        timing = {"median": 1e-3 * (1 + night), "spread": 0, "calls": 9, "yardstick": 1}
+        return {"status": "pass", "outputs": {"output": {"digest": "", "score": score}}, "time": timing}
+
+    return [
+        write_run(workspace, f"{night}.jsonl", {case: result(it[night], night) for case, it in scores.items()}, night)
+        for night in range(9)
+    ]
+
+
+SCORES = {
+    "<script>alert(1)</script>": [0.1 * night for night in range(9)],
+    "steady": [0.9] * 9,
+    "one odd night": [0.1] * 8 + [0.8],
+    "falls": [0.9 - 0.1 * night for night in range(9)],
+}
+
+
+def test_a_share_of_the_budget_that_creeps_up_is_shown(empty):
+    runs = write_scores(empty, SCORES)
+    creeps = {case: it["creep"] for case, it in courses(empty, *runs).items() if "creep" in it}
+    assert creeps == {"<script>alert(1)</script>": {"first": 0.1, "latest": 0.7}}
+    assert "10% -> 70%" in empty.run("history", *runs).out
+
+
+@pytest.mark.slow
+def test_the_page_has_the_grid_and_the_trends(empty, page):
+    runs = write_scores(empty, SCORES)
+    runs.append(write_run(empty, "last.jsonl", {"steady": {"status": "fail"}}, 9, environment={"cann": "9"}))
+    empty.run("history", *runs, "--html", "h.html")
+    page.goto((empty.path / "h.html").as_uri())
+    assert page.locator(".row td:nth-child(2)").all_inner_texts()[:2] == ["steady", "<script>alert(1)</script>"]
+    colour = "(canvas, at) => [...canvas.getContext('2d').getImageData(canvas.width * at, 2, 1, 1).data]"
+    strip = page.locator(".row canvas").first
+    assert [strip.evaluate(colour, at)[0] > 180 for at in (0.85, 0.95)] == [False, True]  # red on the last night
+    page.locator(".row").first.click()
+    detail = page.locator(".detail")
+    assert "cann unset -> 9" in detail.inner_text() and detail.locator("canvas").count() == 2
+    page.get_by_role("button", name="1 creeping").click()
+    assert page.locator(".row").count() == 1
+
+
+@pytest.mark.slow
+def test_real_runs_and_the_first_releases_without_torch(empty):
+    old = TESTS / "frozen/1.0/run.jsonl"
+    empty.copy_store(TESTS / "frozen/1.0/store")
+    empty.replay(out="1.jsonl")
+    empty.write("blocked/torch.py", "raise SystemExit('history imported torch')")
+    found = empty.run("history", old, "1.jsonl", "--json", env={"PYTHONPATH": "blocked"}).json
+    assert [(it["case"].partition("/")[2], it["trend"]) for it in found if it["trend"] != "passing"] == [
+        ("softmax", "fixed")
+    ]
+
+
+@pytest.mark.slow
+def test_an_edited_kernel_is_named(small):
+    for night, source in enumerate([DROPS_LAST.replace("[:, :-1]", ""), DROPS_LAST]):
+        small.write("mine.py", source)
+        small.replay("--impl=torch.sum=mine.py:kernel", out=f"{night}.jsonl", code=night)
+    assert "the code of mine.py" in small.run("history", "0.jsonl", "1.jsonl").out
+
+
+def test_a_damaged_or_absent_run_is_named(empty):
+    runs = write_nights(empty, {"a": "PP"})
+    assert "nowhere.jsonl" in empty.run("history", *runs, "nowhere.jsonl", code=2).text
+    assert "is not a report" in empty.run("history", *runs, "--html", runs[0], code=2).text
+    empty.write(runs[1], (empty.path / runs[1]).read_text().replace('"pass"}', '"pas"}', 1))
+    assert "1.jsonl, line 2, is damaged" in empty.run("history", *runs, code=2).text
