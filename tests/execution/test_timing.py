@@ -26,6 +26,8 @@ def test_slower_means_beyond_the_noise():
     assert not is_slower(timing(2.0, spread=1.5), timing(1.0, spread=1.5))
     assert not is_slower(timing(2.0, yardstick=1.8), timing(1.0))  # the whole host was slower
     assert not is_slower(timing(1.0, yardstick=0.5), timing(1.0))  # a faster host need not speed a card up
+    assert is_slower(timing(1.35, yardstick=0.68), timing(1.0))  # twice the work, on a host that is quiet now
+    assert is_slower(timing(2.0, yardstick=1.45), timing(1.0))  # twice the work on a card, beside a busy host
 
 
 @pytest.mark.slow
@@ -58,4 +60,4 @@ def test_only_passes_are_timed_and_a_written_input_is_renewed(small):
 @pytest.mark.slow
 def test_compiling_is_not_timed(small):
     (result,) = small.replay("small/sum[rows=4]", "--time", mode="compiled").results
-    assert result["time"]["median"] < 0.01 and result["time"]["calls"] >= 15
+    assert result["time"]["median"] < 0.01 and result["time"]["samples"] >= 5

@@ -100,7 +100,7 @@ def test_shards_are_one_run_whether_apart_or_joined(empty):
 
 def write_scores(workspace, scores):
     def result(score, night):
-        timing = {"median": 1e-3 * (1 + night), "spread": 0, "calls": 9, "yardstick": 1}
+        timing = {"median": 1e-3 * (1 + night), "spread": 0, "samples": 9, "yardstick": 1}
         return {"status": "pass", "outputs": {"output": {"digest": "", "score": score}}, "time": timing}
 
     return [

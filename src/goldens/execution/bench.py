@@ -187,9 +187,9 @@ class Bench:
             nonlocal placed
             if placed is None or changes_inputs:
                 placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
-            calls.invoke(subject, attempt.call, placed, attempt.upstream, stopwatch)
+            calls.invoke(subject, attempt.call, placed, attempt.upstream, stopwatch.run)
 
-        attempt.result.time = timing.measure(call, device.synchronize)
+        attempt.result.time = timing.measure(call, device.synchronize, not changes_inputs and not attempt.call.grad)
 
     def _run(
         self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True

@@ -1,8 +1,9 @@
 """Making a case's call on a device, and reading back all that it did."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,6 @@ from goldens.model.values import Json, TensorSpec, decode_number, keyword_positi
 HAS_NAMED_TENSORS = hasattr(torch.Tensor, "refine_names")
 
 Leaves = dict[str, Any]
-_UNTIMED = nullcontext()
 
 
 @dataclass(frozen=True)
@@ -79,9 +79,9 @@ def invoke(
     call: Call,
     placed: Placed,
     upstream: dict[int, Array] | None = None,
-    stopwatch: AbstractContextManager[None] = _UNTIMED,
+    run: Callable[[Callable[[], Any]], Any] = lambda work: work(),
 ) -> Leaves:
-    """What the call returned and the gradients that the case asks for, flat and by name."""
+    """What the call returned and the gradients that the case asks for, flat and by name. `run` may time them."""
     leaves_of_graph = {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
     tensors = placed.tensors = placed.tensors | leaves_of_graph  # what the kernel gets is what is looked at afterwards
     args = _build(call.args, "args", tensors, placed)
@@ -89,14 +89,14 @@ def invoke(
     # A factory has no input to take its device from.
     is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
     function, spelling = subject.function, subject.spelling
-    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext(), stopwatch:
-        returned = spelling(function, tensors) if spelling else function(*args, **kwargs)
+    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext():
+        returned = run(partial(spelling, function, tensors) if spelling else partial(function, *args, **kwargs))
     leaves = dict(_flatten(returned, "output"))
     if call.grad:
         outputs, incoming = _differentiable(call, leaves, placed, {} if upstream is None else upstream)
         wanted = [tensors[position] for position in call.grad]
-        with process_state.contained(subject.settings), stopwatch:
-            found = torch.autograd.grad(outputs, wanted, incoming, allow_unused=True)
+        with process_state.contained(subject.settings):
+            found = run(partial(torch.autograd.grad, outputs, wanted, incoming, allow_unused=True))
         leaves |= {f"grad({at})": _or_zeros(grad, tensor) for at, tensor, grad in zip(call.grad, wanted, found)}
     return leaves
 

@@ -1,9 +1,11 @@
 """How long a call takes, and when two such times differ by more than noise."""
 
+import math
+
 import msgspec
 
-_LEAST_RATIO = 1.3  # two runs of one kernel may differ by this much, though each is steady
-_SPREADS = 1.0
+# Two runs of one kernel may differ by this much, though each is steady.
+_LEAST_RATIO, _LEAST_MEAN_RATIO = 1.2, 1.4
 
 
 class Timing(msgspec.Struct, frozen=True, gc=False):
@@ -11,8 +13,8 @@ class Timing(msgspec.Struct, frozen=True, gc=False):
 
     median: float
     spread: float  # between the quartiles
-    calls: int
-    yardstick: float  # the median of fixed work that the host did between the calls
+    samples: int
+    yardstick: float  # the median of fixed work that the host did between the samples
 
     def __str__(self) -> str:
         return f"{in_units(self.median)} (spread {in_units(self.spread)})"
@@ -26,8 +28,13 @@ def in_units(seconds: float) -> str:
 
 
 def is_slower(one: Timing, other: Timing) -> bool:
-    """By more than a busier host, the spread of both, and what runs differ by anyway can explain."""
-    busier = max(1.0, one.yardstick / other.yardstick) if other.yardstick else 1.0
-    expected = other.median * busier
-    noise = _SPREADS * (one.spread + other.spread) / 2
-    return one.median > _LEAST_RATIO * expected and one.median > expected + noise
+    """Nothing says how much a kernel suffers from a busy host. So it must be slower whether fully or not at all."""
+    if min(other.median, other.yardstick, one.yardstick) <= 0:
+        return False
+    plain = one.median / other.median
+    at_one_pace = plain * other.yardstick / one.yardstick
+    return (
+        min(plain, at_one_pace) > _LEAST_RATIO
+        and math.sqrt(plain * at_one_pace) > _LEAST_MEAN_RATIO
+        and one.median - other.median > (one.spread + other.spread) / 2
+    )
