@@ -15,7 +15,7 @@ from goldens.compare.call import Golden, Observed, Verdict, judge_call
 from goldens.compare.rule_table import is_outdated
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, UnusableGolden, describe
-from goldens.execution import calls, host_memory, memory_faults, timing, variables
+from goldens.execution import calls, host_memory, memory_faults, saved_statistics, timing, variables
 from goldens.execution.calls import Subject
 from goldens.execution.device import Device
 from goldens.execution.tally import Tally
@@ -291,6 +291,7 @@ class Bench:
 def _judge(observed: Observed, attempt: Attempt) -> Verdict:
     if raised := attempt.golden.meta.raised:
         raise Outcome("fail", f"the call must raise {raised.type} ({raised.message}), but returned a value")
+    observed.arrays |= saved_statistics.in_recorded_form(attempt.golden.meta, observed.arrays)
     return judge_call(attempt.golden, observed, attempt.specs, attempt.inputs, attempt.leniency)
 
 

@@ -21,6 +21,7 @@ from goldens.model.case import NO_NPU_OPTIONS, Call
 from goldens.model.golden import MemoryFault, Returned
 from goldens.model.inputs import Input, upstream_gradient
 from goldens.model.npu import NpuOptions
+from goldens.model.placing import on_target
 from goldens.model.values import Json, TensorSpec, decode_number, keyword_position
 
 HAS_NAMED_TENSORS = hasattr(torch.Tensor, "refine_names")
@@ -84,8 +85,9 @@ def invoke(
     """What the call returned and the gradients that the case asks for, flat and by name. `run` may time them."""
     leaves_of_graph = {position: placed.tensors[position].detach().requires_grad_() for position in call.grad}
     tensors = placed.tensors = placed.tensors | leaves_of_graph  # what the kernel gets is what is looked at afterwards
-    args = _build(call.args, "args", tensors, placed)
-    kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in call.kwargs.items()}
+    spelt_args, spelt_kwargs = on_target(call.op, call.args, call.kwargs)
+    args = _build(spelt_args, "args", tensors, placed)
+    kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in spelt_kwargs.items()}
     # A factory has no input to take its device from.
     is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
     function, spelling = subject.function, subject.spelling

@@ -4,6 +4,7 @@ import keyword
 from collections.abc import Callable
 
 from goldens.model.case import Call
+from goldens.model.placing import on_target
 from goldens.model.program import Program, Statement
 from goldens.model.values import Json, keyword_position
 
@@ -23,8 +24,9 @@ def program_lines(program: Program, name: str, operator: Naming = str) -> list[s
 
 def arguments_text(call: Call | Statement, tensor: Naming) -> str:
     """`tensor` gives the expression for the tensor at a position."""
-    parts = [_text(value, f"args[{index}]", tensor) for index, value in enumerate(call.args)]
-    for key, value in call.kwargs.items():
+    args, kwargs = on_target(call.op, call.args, call.kwargs) if isinstance(call, Call) else (call.args, call.kwargs)
+    parts = [_text(value, f"args[{index}]", tensor) for index, value in enumerate(args)]
+    for key, value in kwargs.items():
         text = _text(value, keyword_position(key), tensor)
         parts.append(f"{key}={text}" if key.isidentifier() and not keyword.iskeyword(key) else f"**{{{key!r}: {text}}}")
     return ", ".join(parts)

@@ -13,6 +13,7 @@ from goldens.errors import GoldensError
 from goldens.model.modules import ModuleCall
 from goldens.model.npu import NpuOptions
 from goldens.model.ops import is_composed, is_function, is_program, short_name
+from goldens.model.placing import host_positions
 from goldens.model.program import Program, check_program
 from goldens.model.values import Json, TensorSpec, tensor_nodes
 
@@ -42,7 +43,11 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     given: tuple[GivenResult, ...] = ()  # all that the call returns, if its reference is `given`
 
     def tensors(self) -> dict[str, TensorSpec]:
-        return {position: msgspec.convert(node, TensorSpec) for position, node in tensor_nodes(self.args, self.kwargs)}
+        on_host = host_positions(self.op)
+        return {
+            position: msgspec.convert(node | {"host": True} if position in on_host else node, TensorSpec)
+            for position, node in tensor_nodes(self.args, self.kwargs)
+        }
 
 
 class CaseData(msgspec.Struct, frozen=True, gc=False, array_like=True):

@@ -24,6 +24,8 @@ _SIGN_BIT = np.uint64(40)
 
 def can_jump(trace: Trace, step: Step) -> bool:
     """Whether rounding, its own or an earlier step's, can change which side of a discontinuity a step lands on."""
+    if step.name in aten.PLACE_THEIR_WINDOWS and is_half(step.inputs[0].dtype):
+        return True  # the CPU places them in half precision, and an accelerator in float32
     return step.is_discontinuous and (_rounds_itself(step) or bool(trace.roundings_before(step, step.inputs)))
 
 

@@ -18,6 +18,7 @@ SELECTIONS = _names(
     """sort argsort topk kthvalue median nanmedian mode max min argmax argmin cummax cummin max_pool2d_with_indices
     max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d"""
 )
+PLACE_THEIR_WINDOWS = _names("fractional_max_pool2d fractional_max_pool3d")
 MASKED_BY_THRESHOLD = _names(
     "threshold threshold_backward hardshrink hardshrink_backward hardtanh_backward softshrink_backward"
 )
