@@ -61,3 +61,13 @@ def test_only_passes_are_timed_and_a_written_input_is_renewed(small):
 def test_compiling_is_not_timed(small):
     (result,) = small.replay("small/sum[rows=4]", "--time", mode="compiled").results
     assert result["time"]["median"] < 0.01 and result["time"]["samples"] >= 5
+
+
+@pytest.mark.slow
+def test_each_call_has_its_own_timeout_and_a_time_hides_no_regression(small):
+    flags = "small/sum[rows=4]", small.impl("torch.sum", SLEEPS), "--time"
+    small.replay(*flags, out="old.jsonl", env={"SLEEP": "0"})
+    small.policy("[[xfail]]\nreason = 'no more'")
+    done = small.replay(*flags, "--repeat=5", "--timeout=2", out="new.jsonl", env={"SLEEP": "0.45"}, code=1)
+    assert done.results[0]["status"] == "xpass"
+    assert small.changes("old.jsonl", "new.jsonl", code=1) == {"sum[rows=4]": "regressed"}

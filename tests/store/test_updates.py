@@ -84,6 +84,7 @@ def test_an_update_never_replaces_what_it_builds_on(chain):
     before = (chain.path / "0.goldens").read_bytes()
     for name in ("0.goldens", "2.goldens", os.path.join("elsewhere", "1.goldens")):
         assert "cannot have that name" in chain.run("pack", "--since", "2.goldens", "-o", name, code=2).text
+    assert "builds on" in chain.run("pack", "--store", "2.goldens", "-o", "0.goldens", code=2).text
     assert (chain.path / "0.goldens").read_bytes() == before
 
 

@@ -107,3 +107,10 @@ def test_a_bad_policy_is_named(small, text, words):
     small.policy(text)
     message = small.replay(code=2).text
     assert "policy.toml" in message and words in message
+
+
+def test_the_first_tolerance_applies_though_a_later_one_names_the_case(small):
+    rules = "cases = 'small'\nrtol = 1e-6", "case = 'small/sum[rows=4]'\nrtol = 0.5"
+    small.policy("".join(f"[[tolerance]]\n{rule}\nreason = 'r'\n" for rule in rules))
+    off = small.impl("torch.sum", "def kernel(x, dim):\n    return x.sum(dim) * 1.001")
+    assert small.replay("small/sum[rows=4]", off, code=1).results[0]["policy"] == ["tolerance #1: r"]

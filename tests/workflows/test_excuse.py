@@ -21,6 +21,12 @@ def fault(right):
         raise RuntimeError(f"{how} in process {os.getpid()}")
     if how == "rare":
         return right.mul_(1.001 if next(calls) % 7 == 0 else 1)
+    if how == "then zeros":
+        return right.mul_(1.001 if next(calls) % 3 == 1 else 0)
+    if how.startswith("busy") and next(calls) % 7 == 0:
+        raise RuntimeError("busy")
+    if how.startswith("busy"):
+        return right.mul_(how == "busy")
     if how == "nan":
         return right.mul_(1.001).index_fill_(0, torch.tensor([0]), torch.nan)
     return right.mul_(float(how or 1))
@@ -93,6 +99,18 @@ def test_a_rare_failure_may_stay_away_but_not_become_common(small):
     assert statuses(night(small, "rare", "--repeat", 10, code=0)) == {"xfail"}
     assert statuses(night(small, "", "--repeat", 10, code=0)) == {"pass"}
     assert statuses(night(small, "1.001", "--repeat", 10, code=1)) == {"fail"}
+
+
+@pytest.mark.slow
+def test_under_repeats_no_excused_call_hides_another(small, failing_run):
+    small.run("excuse", failing_run, "--reason", "old")
+    assert statuses(night(small, "then zeros", "--repeat", 3, code=1)) == {"fail"}
+    small.policy("")
+    assert statuses(night(small, "busy", "--repeat", 7, code=1)) == {"error"}
+    assert "would add 3" in small.run("excuse", "run.jsonl", "--dry-run").out
+    small.run("excuse", "run.jsonl", "--reason", "old")
+    assert statuses(night(small, "busy", "--repeat", 2, code=0)) <= {"pass", "xfail"}
+    assert statuses(night(small, "busy, or else zeros", "--repeat", 7, code=1)) == {"error"}
 
 
 def test_an_excuse_holds_for_its_chip_alone(small, failing_run):
@@ -196,8 +214,10 @@ def test_an_errors_code_is_part_of_it():
     def error(message):
         return Result("a/b", "", "eager", "error", message=message)
 
-    seen = flaws_of(error("EZ1001: [PID: 12] 2026-01-02-03:04:05.6 at 0x7f00 in /tmp/a1/k.py, error code is 161002"))
-    later = "EZ1001: [PID: 9876] 2026-11-12-13:14:15.789 at 0x55aa in /tmp/b/k.py, error code is 161002"
+    seen = flaws_of(error("EZ1001: [PID: 12] 2026-01-02-03:04:05.6 at 0x7f00c0de1000 in /tmp/a1/k.py, error code is 161002"))
+    later = "EZ1001: [PID: 9876] 2026-11-12-13:14:15.789 at 0x55aa00120040 in /tmp/b/k.py, error code is 161002"
     assert is_as_seen(error(later), seen, 1)
     assert not is_as_seen(error(later.replace("161002", "507015")), seen, 1)
     assert not is_as_seen(error(later.replace("EZ1001", "EZ9999")), seen, 1)
+    for spelling in ("error code: {}", "errorCode={}", "errno {}", "ret = {}", "error code 0x{}"):
+        assert not is_as_seen(error(spelling.format(12)), flaws_of(error(spelling.format(91))), 1)

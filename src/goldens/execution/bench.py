@@ -25,7 +25,7 @@ from goldens.model.case import Call
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
 from goldens.model.ops import short_name
-from goldens.model.results import Repeats, Result, Status, describe_profile
+from goldens.model.results import UNCHECKED, Repeats, Result, Status, describe_profile
 from goldens.model.values import TensorSpec
 
 if TYPE_CHECKING:
@@ -98,16 +98,21 @@ class Bench:
                     self._check_eager(subject, attempt)
                 else:
                     self._check_compiled(subject, attempt)
-        except Outcome as outcome:
-            result.status, result.message = outcome.status, outcome.message
-        except UnusableGolden as error:
-            result.status, result.message = error.status, str(error)
-        except GoldensError as error:
-            result.status, result.message = "error", str(error)
         except (Exception, SystemExit) as error:
-            result.status, result.message = "error", describe(error)
-            self.is_broken |= not self._device.is_usable_after(error)
+            outcome = self._as_outcome(error)
+            result.status, result.message = outcome.status, outcome.message
         result.blind &= result.status == "skip"  # a later call may have gone wrong
+
+    def _as_outcome(self, error: BaseException) -> Outcome:
+        if isinstance(error, Outcome):
+            return error
+        if isinstance(error, GoldensError):
+            return Outcome(error.status if isinstance(error, UnusableGolden) else "error", str(error))
+        self.is_broken |= not self._device.is_usable_after(error)
+        return Outcome("error", describe(error))
+
+    def _renew_deadline(self) -> None:
+        self._preparing(True)
 
     def _check_eager(self, subject: Subject, attempt: Attempt) -> None:
         named = self._passes_names(attempt, calls.HAS_NAMED_TENSORS and not subject.spelling)
@@ -154,19 +159,23 @@ class Bench:
         tally, repeats = Tally(attempt.repeats), attempt.repeats
         needed, is_keeper = max(fewest, repeats.calls), False
         while tally.calls < needed and not (tally.wrong_calls and repeats.calls == 1):
+            if tally.calls and repeats.calls > 1:
+                self._renew_deadline()
             try:
                 done = call(tally.calls + 1)
                 if not may_reuse:
                     done.observed.memory_faults += self._earlier.reused_by(done.own_results)
                 tally.add(_judge(done.observed, attempt))
-            except Outcome as outcome:
-                if repeats.calls > 1 and outcome.status in ("pass", "fail"):
-                    tally.add_refusal(outcome.message if outcome.status == "fail" else "")
-                    continue
-                if tally.wrong_calls and outcome.status == "skip":
+            except Exception as error:
+                ending = self._as_outcome(error)
+                if repeats.calls == 1 or ending.status in UNCHECKED or (ending.status == "skip" and not tally.flaws):
+                    attempt.result.notes += [f"this was call {tally.calls + 1}"] * bool(tally.calls)
+                    raise
+                if ending.status != "skip":
+                    tally.add_ending(ending.status, ending.message)
+                if ending.status == "skip" or self.is_broken:
                     break
-                attempt.result.notes += [f"this was call {tally.calls + 1}"] * bool(tally.calls)
-                raise
+                continue
             if is_keeper:
                 self._earlier.hold(done.own_results)
             is_kept = done.is_kept
@@ -189,7 +198,8 @@ class Bench:
                 placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
             calls.invoke(subject, attempt.call, placed, attempt.upstream, stopwatch.run)
 
-        attempt.result.time = timing.measure(call, device.synchronize, not changes_inputs and not attempt.call.grad)
+        may_burst = not changes_inputs and not attempt.call.grad
+        attempt.result.time = timing.measure(call, device.synchronize, self._renew_deadline, may_burst)
 
     def _run(
         self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True

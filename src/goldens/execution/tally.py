@@ -4,7 +4,8 @@ import math
 from dataclasses import dataclass, field
 
 from goldens.compare.call import Verdict
-from goldens.model.results import Repeats, Result
+from goldens.model.excuses import flaw_of_message, flaws_of_failures, merged
+from goldens.model.results import Flaw, Repeats, Result, Status
 
 
 @dataclass
@@ -12,23 +13,28 @@ class Tally:
     repeats: Repeats
     calls: int = 0
     wrong_calls: list[int] = field(default_factory=list)  # by number, from 1
-    worst: Verdict | None = None  # None if every call raised, or was meant to
-    wrong_refusal: str = ""  # what the first call did that did not raise as it must
+    worst: Verdict | None = None  # None if no call was judged by its results
+    flaws: tuple[Flaw, ...] = ()  # of all repeated calls, so that no excuse for one hides another
+    _messages: dict[Status, str] = field(default_factory=dict)  # the first of each status, of calls with no verdict
     _digests: set[tuple[str, ...]] = field(default_factory=set)
 
     def add(self, verdict: Verdict) -> None:
         self.calls += 1
         self.wrong_calls += [self.calls] * bool(verdict.failures)
         self._digests.add(tuple(it.digest for it in verdict.outputs.values()))
-        if self.repeats.calls > 1:  # they are views of the call's results, which must be let go before the next
+        if self.repeats.calls > 1:
+            self.flaws = merged([*self.flaws, *flaws_of_failures(verdict.failures, verdict.outputs)])
+            # These are views of the call's results, which must be let go before the next.
             verdict.wrong = {name: array.copy() for name, array in verdict.wrong.items()}
         self.worst = max(self.worst or verdict, verdict, key=_badness)
 
-    def add_refusal(self, problem: str) -> None:
-        """Of a call that must raise. There is no `problem` if it did."""
+    def add_ending(self, status: Status, message: str) -> None:
+        """Of a repeated call that raised, or should have."""
         self.calls += 1
-        self.wrong_calls += [self.calls] * bool(problem)
-        self.wrong_refusal = self.wrong_refusal or problem
+        if status != "pass":
+            self.wrong_calls.append(self.calls)
+            self.flaws = merged([*self.flaws, flaw_of_message(message)])
+            self._messages.setdefault(status, message)
 
     def add_to(self, result: Result) -> None:
         """`result` already has the worst verdict."""
@@ -36,19 +42,21 @@ class Tally:
             is_late = bool(self.wrong_calls) and self.calls > 1
             result.notes += [f"this was call {self.calls}; the calls before it were right"] * is_late
             return
-        result.calls, result.wrong_calls = self.calls, len(self.wrong_calls)
+        result.calls, result.wrong_calls, result.flaws = self.calls, len(self.wrong_calls), self.flaws
         if self.wrong_calls:
             count = f"{len(self.wrong_calls)} of {self.calls} calls were wrong, first call {self.wrong_calls[0]}"
-            result.status, result.message = "fail", f"{self.wrong_refusal or result.message}\n{count}"
+            judged = [result.message] if result.failures else []
+            result.message = "\n".join([*self._messages.values(), *judged, count])
+            result.status = "error" if "error" in self._messages else "fail"
         elif len(self._digests) > 1:
             result.variants = len(self._digests)
             finding = f"every call was right, but not the same bits: {result.variants} results in {self.calls} calls"
             if self.repeats.need_same_bits:
-                result.status, result.message = "fail", f"{finding}, which the policy forbids"
+                result.status, result.message = "fail", f"the calls differ, which the policy forbids\n{finding}"
             else:
                 result.notes.append(finding)
 
 
-def _badness(verdict: Verdict) -> tuple[bool, bool, float]:
-    scores = [math.inf if it.score is None else it.score for it in verdict.outputs.values()]
-    return bool(verdict.failures), bool(verdict.blindness), max(scores, default=math.inf)
+def _badness(verdict: Verdict) -> tuple[int, bool, float, int]:
+    score = max((math.inf if it.score is None else it.score for it in verdict.outputs.values()), default=math.inf)
+    return len(verdict.failures), bool(verdict.blindness), score, sum(it.count for it in verdict.failures)

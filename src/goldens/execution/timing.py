@@ -1,5 +1,6 @@
 """Timing a call that has passed."""
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -34,10 +35,20 @@ class Stopwatch:
         return result
 
 
-def measure(call: Callable[[Stopwatch], object], synchronize: Callable[[], None], may_burst: bool) -> Timing:
+def measure(
+    call: Callable[[Stopwatch], object],
+    synchronize: Callable[[], None],
+    renew_deadline: Callable[[], None],
+    may_burst: bool,
+) -> Timing:
     """`call` has the stopwatch run the kernel. In a burst, short calls follow each other on the same inputs."""
+    renewed = -math.inf
 
     def sample(burst: int) -> float:
+        nonlocal renewed
+        if time.perf_counter() - renewed > _LEAST_SECONDS:  # it wakes the parent, so not for each short sample
+            renew_deadline()
+            renewed = time.perf_counter()
         call(stopwatch := Stopwatch(synchronize, burst))
         return stopwatch.seconds
 

@@ -1,56 +1,64 @@
 """A failure as it was seen, and whether a later one is still that failure."""
 
-import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
-import msgspec
-
-from goldens.model.results import Failure, Result
+from goldens.model.results import Checked, Failure, Flaw, Result
 
 _MUCH_WORSE = 3  # times
-_SPARE_ELEMENTS = 2  # so that a few elements at the edge of their budget may come and go
-_FEWEST_WRONG_CALLS = 3  # that can show a rare failure to have become common
+_SPARE = 2  # elements or calls, which may come and go
+_UNBOUNDED = 1e300  # JSON has no infinity
 _VALUES, _SIDE_EFFECT = "values", "side effect"
-# Addresses, paths and numbers differ from run to run. An error's code does not.
-_PASSING_DETAILS = re.compile(r"\b0x\w+|(?<![\w.])/[^\s'\"]+|(?<![\w.])(?<!code )(?<!code is )\d[\d,.]*")
-
-
-class Flaw(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """One thing that was wrong, and how wrong."""
-
-    problem: str
-    tensor: str = ""
-    wrong: int = 0  # elements
-    not_finite: int = 0
-    score: float = 0.0
-    distance: float = 0.0
-
-    def covers(self, later: "Flaw") -> bool:
-        return (
-            (later.problem, later.tensor) == (self.problem, self.tensor)
-            and later.wrong <= _MUCH_WORSE * self.wrong + _SPARE_ELEMENTS
-            and later.not_finite <= _MUCH_WORSE * self.not_finite
-            and later.score <= _MUCH_WORSE * self.score
-            and later.distance <= _MUCH_WORSE * self.distance
-        )
+# What differs from run to run. Any other number may be an error's code.
+_PASSING_DETAILS = re.compile(
+    r"""0x[0-9a-f]{9,}                                                # an address
+    | (?<![\w.])/[^\s'"]+                                             # a path
+    | \d{4}-\d\d-\d\d[-\d:.T ]*\d                                     # a date
+    | \b(pid|tid|process|thread|device|npu|cuda|gpu|rank|stream|task)[_ ]?(id)?[:= ]{1,3}\d+
+    | [\d.]+\ ?([KMGT]i?B|bytes|s)\b                                  # a size or a time
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def flaws_of(result: Result) -> tuple[Flaw, ...]:
-    if not result.failures:
-        return (Flaw(_PASSING_DETAILS.sub("#", result.message.partition("\n")[0])),)
-    return tuple(_flaw(failure, result) for failure in result.failures)
+    if result.flaws:
+        return result.flaws
+    return flaws_of_failures(result.failures, result.outputs) or (flaw_of_message(result.message),)
 
 
-def _flaw(failure: Failure, result: Result) -> Flaw:
+def flaw_of_message(message: str) -> Flaw:
+    return Flaw(_PASSING_DETAILS.sub("#", message.partition("\n")[0]))
+
+
+def flaws_of_failures(failures: Sequence[Failure], outputs: Mapping[str, Checked]) -> tuple[Flaw, ...]:
+    return tuple(_flaw(failure, outputs) for failure in failures)
+
+
+def _flaw(failure: Failure, outputs: Mapping[str, Checked]) -> Flaw:
     if not failure.total:
         return Flaw(failure.message, failure.tensor)
-    checked = result.outputs.get(failure.tensor) if failure.histogram else None  # only values have a histogram
-    score = 0.0 if checked is None else math.inf if checked.score is None else checked.score
+    checked = outputs.get(failure.tensor) if failure.histogram else None  # only values have a histogram
+    score = 0.0 if checked is None else _UNBOUNDED if checked.score is None else checked.score
     problem = _VALUES if failure.histogram else _SIDE_EFFECT
     if failure.distance is None:  # goldens 1.0 measured neither
-        return Flaw(problem, failure.tensor, failure.count, failure.count, score, math.inf)
+        return Flaw(problem, failure.tensor, failure.count, failure.count, score, _UNBOUNDED)
     return Flaw(problem, failure.tensor, failure.count, failure.not_finite, score, failure.distance)
+
+
+def merged(flaws: Iterable[Flaw]) -> tuple[Flaw, ...]:
+    """One for each problem of each tensor, with the worst of each measure."""
+    worst: dict[tuple[str, str], Flaw] = {}
+    for flaw in flaws:
+        known = worst.get(key := (flaw.problem, flaw.tensor), flaw)
+        worst[key] = Flaw(
+            *key,
+            max(known.wrong, flaw.wrong),
+            max(known.not_finite, flaw.not_finite),
+            max(known.score, flaw.score),
+            max(known.distance, flaw.distance),
+        )
+    return tuple(worst.values())
 
 
 def share_of_calls(result: Result) -> float:
@@ -59,6 +67,15 @@ def share_of_calls(result: Result) -> float:
 
 
 def is_as_seen(result: Result, seen: Sequence[Flaw], share: float) -> bool:
-    most_wrong_calls = max(_MUCH_WORSE * share * result.calls, _FEWEST_WRONG_CALLS)
-    are_covered = (any(it.covers(flaw) for it in seen) for flaw in flaws_of(result))
-    return result.wrong_calls <= most_wrong_calls and all(are_covered)
+    is_as_rare = result.wrong_calls <= _MUCH_WORSE * share * result.calls + _SPARE
+    return is_as_rare and all(any(_covers(it, flaw) for it in seen) for flaw in flaws_of(result))
+
+
+def _covers(seen: Flaw, later: Flaw) -> bool:
+    return (
+        (later.problem, later.tensor) == (seen.problem, seen.tensor)
+        and later.wrong <= _MUCH_WORSE * seen.wrong + _SPARE
+        and later.not_finite <= _MUCH_WORSE * seen.not_finite
+        and later.score <= _MUCH_WORSE * seen.score
+        and later.distance <= _MUCH_WORSE * seen.distance
+    )

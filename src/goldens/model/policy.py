@@ -9,9 +9,9 @@ import msgspec
 
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
-from goldens.model.excuses import Flaw, is_as_seen
+from goldens.model.excuses import is_as_seen
 from goldens.model.npu import chip_matches
-from goldens.model.results import Result
+from goldens.model.results import Flaw, Result
 
 PROFILES = (
     "hf32",
@@ -67,16 +67,16 @@ class Policy:
     def __init__(
         self, rules: list[PolicyRule], environment: Mapping[str, str], backend: str, replaced: set[str]
     ) -> None:
-        self._rules: dict[tuple[str, str], list[PolicyRule]] = defaultdict(list)  # there may be one for every case
-        for rule in rules:
+        self._rules: dict[tuple[str, str], list[tuple[int, PolicyRule]]] = defaultdict(list)
+        for place, rule in enumerate(rules):  # there may be one for every case, so they are found by its name
             if _holds_in(rule, environment):
-                self._rules[rule.action, rule.case].append(rule)
+                self._rules[rule.action, rule.case].append((place, rule))
         self._backend, self._replaced = backend, replaced
 
     def matching(self, action: str, case: CaseData, mode: str) -> list[PolicyRule]:
-        """Those that name the one case come first."""
+        """In the file's order."""
         rules = [*self._rules.get((action, case.name), ()), *self._rules.get((action, ""), ())]
-        return [rule for rule in rules if self._covers(rule, case, mode)]
+        return [rule for _, rule in sorted(rules) if self._covers(rule, case, mode)]
 
     def excuse(self, case: CaseData, result: Result) -> None:
         """Apply the known failures to a result."""

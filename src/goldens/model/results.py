@@ -52,6 +52,17 @@ class Checked(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
     catches: float | None = None  # the smallest relative error that the golden is sure to catch; 0 for any
 
 
+class Flaw(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """One thing that was wrong, and how wrong."""
+
+    problem: str
+    tensor: str = ""
+    wrong: int = 0  # elements
+    not_finite: int = 0
+    score: float = 0.0
+    distance: float = 0.0
+
+
 class Repeats(msgspec.Struct, frozen=True):
     calls: int = 1  # at least; with 1, the first wrong call is the last
     need_same_bits: bool = False
@@ -87,8 +98,9 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     inner_ops: tuple[str, ...] = ()  # those that its program calls
     outdated: bool = False  # the golden has an older version of a rule
     module: ModuleCall | None = None
-    calls: int = 0  # these three only where the call was repeated
+    calls: int = 0  # these four only where the call was repeated
     wrong_calls: int = 0
+    flaws: tuple[Flaw, ...] = ()  # of all the wrong calls
     variants: int = 0  # the different results of calls that were all right, if there were several
     time: Timing | None = None
     excused: str = ""  # for an xfail: the status that it had

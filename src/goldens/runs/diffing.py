@@ -108,7 +108,8 @@ def _compare(before: _Brief | None, after: _Brief, result: Result) -> Change:
 
 
 def _compare_times(before: _Brief, after: _Brief, change: Change, fail_slower: bool) -> None:
-    """Only passes are timed, so the change so far is none that fails."""
+    if not before.status == after.status == "pass":  # an xpass is timed too, and no time may hide that change
+        return
     is_same_call = before.reference[:_HASH_DIGITS] == after.reference[:_HASH_DIGITS]
     if not (before.time and after.time and is_same_call and before.hardware and before.hardware == after.hardware):
         return

@@ -43,6 +43,8 @@ def expand(paths: Paths) -> list[Path]:
     for given in [os.fspath(path) for path in ([paths] if isinstance(paths, (str, os.PathLike)) else paths)]:
         for part in [given] if os.path.exists(given) else given.split(","):
             pattern = os.path.join(glob.escape(part), "*.jsonl") if os.path.isdir(part) else part
+            if os.path.isdir(part) and not glob.glob(pattern):
+                raise GoldensError(f"{part} holds no run file; name a folder of .jsonl files, or the files")
             found += map(Path, [part] if os.path.isfile(part) else sorted(glob.glob(pattern)) or [part])
     return found
 

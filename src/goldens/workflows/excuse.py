@@ -35,7 +35,7 @@ class Excusal:
 
 
 def excuse(store: Store, run: Run, reason: str | None, prune: bool, dry_run: bool) -> Excusal:
-    """With no `reason` it adds nothing."""
+    """With no `reason` it only prunes, or shows what it would add."""
     if store.is_bundle:
         raise GoldensError(f"{store.path} is a bundle, which is read-only; name the store that it came from")
     if run.gaps:
@@ -43,7 +43,7 @@ def excuse(store: Store, run: Run, reason: str | None, prune: bool, dry_run: boo
     file = Path(os.path.realpath(store.path / POLICY_FILE))
     with claiming(file):
         content, rules = store.files.read(POLICY_FILE) or b"", load_policy(store)
-        found = _examine(store, run, rules, reason)
+        found = _examine(store, run, rules, reason or ("to be given" if dry_run and not prune else None))
         xfails = [rule for rule in rules if rule.action == "xfail"]
         dropped = {number for number, rule in enumerate(xfails, 1) if prune and rule in found.spent}
         edited = with_xfails(content, store.label(POLICY_FILE), found.added, dropped)

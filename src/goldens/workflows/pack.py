@@ -22,6 +22,9 @@ from goldens.suites.selection import Selection
 def pack(store: Store, selection: Selection, target: Path, progress: Progress, since: Path | None = None) -> int:
     """Gives the number of cases. A case with no sound golden stops it here, not on the node."""
     check_replaceable(target, (b"PK",), "a bundle")
+    needed = store.files.chain[:-1] if isinstance(store.files, Bundle) and target.exists() else []
+    if any(archive.path.samefile(target) for archive in needed):
+        raise GoldensError(f"{store.path} builds on {target}, which would be lost; give -o another name")
     base = _open_base(since, target) if since else None
     load_policy(store)
     count = 0
