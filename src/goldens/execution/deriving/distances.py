@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 
 from goldens.execution.deriving.noise import slabs
+from goldens.execution.deriving.storing import median_size
 
 
 class Jump(NamedTuple):
@@ -46,4 +47,14 @@ class Distances:
         for slab in slabs(self._norms.shape):
             counted = torch.as_tensor(self._runs if self._missed is None else self._runs - self._missed[slab])
             self._norms[slab] /= counted.clamp(min=1).to(self._norms.dtype).sqrt()
+        if self._jump and self._missed is not None:
+            self._make_up_for_flips(self._missed)
         return self._norms
+
+    def _make_up_for_flips(self, missed: torch.Tensor) -> None:
+        """Behind many discontinuities an element may flip in nearly every run. It still has rounding errors."""
+        typical = median_size(self._norms)
+        for slab in slabs(self._norms.shape):
+            share = missed[slab].to(self._norms.dtype) / self._runs
+            made_up = torch.hypot(self._norms[slab] * (1 - share).sqrt(), typical * share.sqrt())
+            self._norms[slab] = self._norms[slab].maximum(made_up)
