@@ -18,7 +18,7 @@ RUNS = [("generate", "float32"), ("generate", "bfloat16"), ("train", "float32")]
 BLOCK_KINDS = ("GPT2Block", "ResNetEmbeddings", "ResNetBottleNeckLayer")
 MOST_STORE = 1.5  # times the weights and the distinct activations
 EAGER_FAULTS = """short_index no_causal_mask last_key_lost long_inner_axis wide_product half_variance unsigned_cube
-    cache_swapped late_overflow""".split()  # noqa: SIM905
+    stale_cache late_overflow""".split()  # noqa: SIM905
 COMPILED_FAULT = "fused_norm"
 PRODUCTS = ("c_attn", "scores", "mixing", "attn_proj", "c_fc", "mlp_proj")
 EAGER, COMPILED = ("--device=cpu", "--mode=eager"), ("--device=cpu", "--mode=compiled")

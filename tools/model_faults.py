@@ -49,8 +49,11 @@ def unsigned_cube(right, x, exponent):
     return right(x.abs(), exponent)
 
 
-def cache_swapped(right, tensors, dim=0):
-    return right(tensors[::-1] if tensors[-1].dim() == 4 and tensors[0].is_floating_point() else tensors, dim)
+def stale_cache(right, tensors, dim=0):
+    """Appending to a key-value cache repeats its last row, in place of the new one."""
+    if tensors[0].dim() == 4 and tensors[-1].shape[-2] == 1:
+        tensors = [tensors[0], tensors[0][..., -1:, :]]
+    return right(tensors, dim)
 
 
 def late_overflow(right, bias, left, weight, **scales):
@@ -86,7 +89,7 @@ BY_OP = {
     aten.mm.default: [wide_product],
     aten.native_layer_norm.default: [half_variance],
     aten.pow.Tensor_Scalar: [unsigned_cube],
-    aten.cat.default: [cache_swapped],
+    aten.cat.default: [stale_cache],
 }
 EAGER = {fault.__name__: (op, fault) for op, faults in BY_OP.items() for fault in faults}
 EAGER |= {f"larger_{name}": (aten.addmm.default, partial(larger_product, shape)) for name, shape in SHAPES.items()}

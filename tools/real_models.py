@@ -9,7 +9,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, AutoTokenizer
 
 DECODER, VISION = "openai-community/gpt2", "microsoft/resnet-50"
-PROMPT = "The referee blew his whistle, and the exhausted goalkeeper of Barcelona said"
+PROMPT = "The referee blew his whistle, and the exhausted goalkeeper of Juventus said"  # one token is past 2^15
 NEW_TOKENS = 12
 
 
