@@ -98,7 +98,8 @@ both("eigenvalues", lambda x: L.eigvals(x), lambda x: L.eigvals(x.T), lambda x: 
 both("singular_values", lambda x: L.svdvals(x), lambda x: L.svdvals(x.T), lambda x: L.svdvals(x) * 1.001, SQUARE)
 both("cholesky", lambda x: L.cholesky(x), lambda x: L.cholesky(x.double()).float(), lambda x: L.cholesky(x).half().float(), (lambda a: a @ a.T)(torch.randn(200, 200, generator=torch.Generator().manual_seed(0))))
 pair("bad_lost_rows", qr, changed(qr, 0, lambda q: q.index_fill(0, torch.arange(5, 13), 0)), TALL)
-pair("ok_constant_matrix", thin, thin, constant((1 << 18, 2), "float32", 0.7))
+# MKL's factors of this use up to 3.3 plain budgets. From 2¹⁶ rows they are 12% off on some CPUs, and rightly fail.
+pair("ok_constant_matrix", thin, thin, constant((1 << 14, 2), "float32", 0.7))
 pair("ok_defective", lambda x: L.eigvals(x), lambda x: L.eigvals(x.T), torch.tensor([[1.0, 1], [0, 1]]))
 both("repeated_vector", eig, changed(eig, 1, lambda v: v[:, [1, 0, 2]]), changed(eig, 1, lambda v: v[:, [0, 0, 2]]), torch.diag(torch.tensor([2.0, 2, 5])))
 
