@@ -214,7 +214,9 @@ def test_an_errors_code_is_part_of_it():
     def error(message):
         return Result("a/b", "", "eager", "error", message=message)
 
-    seen = flaws_of(error("EZ1001: [PID: 12] 2026-01-02-03:04:05.6 at 0x7f00c0de1000 in /tmp/a1/k.py, error code is 161002"))
+    seen = flaws_of(
+        error("EZ1001: [PID: 12] 2026-01-02-03:04:05.6 at 0x7f00c0de1000 in /tmp/a1/k.py, error code is 161002")
+    )
     later = "EZ1001: [PID: 9876] 2026-11-12-13:14:15.789 at 0x55aa00120040 in /tmp/b/k.py, error code is 161002"
     assert is_as_seen(error(later), seen, 1)
     assert not is_as_seen(error(later.replace("161002", "507015")), seen, 1)
