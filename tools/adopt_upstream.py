@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from custom_kernels import KERNELS
-from support import ROOT, SCALAR_KERNELS, goldens, listed, print_table, results
+from support import ROOT, SCALAR_KERNELS, goldens, listed, print_alarms, print_table, results
 
 from goldens.store.store import Store
 from goldens.suites.catalog import load_suite
@@ -73,14 +73,13 @@ def replayed(store, run_file, *arguments, env=None):
 
 
 def passes_with_scalar_kernels(store, folder):
-    custom = {case["case"] for case in listed(store) if "custom" in case["tags"]}  # the CPU has no such op
+    wanted = {case["case"] for case in listed(store) if "custom" not in case["tags"]}  # the CPU has no custom op
     found = replayed(store, folder / f"{store.name}-scalar.jsonl", env=SCALAR_KERNELS)
-    found = [result for result in found if result["case"] not in custom]
-    print("  scalar kernels:", dict(Counter(it["status"] for it in found)))
-    wrong = [it for it in found if it["status"] not in ("pass", "skip")]
-    for result in wrong:
-        print(f"    {result['status']} {result['case']}: {result['message'].splitlines()[0][:200]}")
-    return not wrong
+    found = [result for result in found if result["case"] in wanted]
+    counts = Counter(it["status"] for it in found)
+    print(f"  scalar kernels, of {len(wanted):,} cases:", dict(counts))
+    alarms = print_alarms(found)
+    return not alarms and len(found) == len(wanted) and counts["pass"] > 0
 
 
 def tells_kernels_apart(store, folder):
