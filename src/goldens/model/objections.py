@@ -10,3 +10,5 @@ UNDEFINED = "undefined"
 BLIND = "blind"
 BY_LAYOUT = "the CPU's result depends on the layout"
 CPU_FAILS = "the CPU fails its golden"
+
+COST_A_WORKER = (KILLS, TOO_SLOW)

@@ -19,6 +19,7 @@ Spelt = dict[str, Any]
 _FILLER = 3  # between the elements of a literal view: neither of the values that a stray write is likeliest to leave
 _FEWEST_INTEGERS = 3
 _MOST_LEGIBLE = 32
+_MOST_REPEATED = 2**24  # elements that literal values grow to. Two long axes would fill the memory.
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,12 @@ class Operand:
 
     def resized(self, axis: int, size: int, kept: Array | None = None) -> "Operand":
         """Literal values are those at the indices `kept`, or else the first, repeated if there are too few."""
-        fill = self.fill
+        fill, shape = self.fill, (*self.shape[:axis], size, *self.shape[axis + 1 :])
         if isinstance(fill, np.ndarray):
             indices = np.arange(size) if kept is None else kept
-            fill = fill.take(indices, axis, mode="wrap") if self.shape[axis] else None
-        return replace(self, shape=(*self.shape[:axis], size, *self.shape[axis + 1 :]), fill=fill)
+            can_repeat = self.shape[axis] and math.prod(shape) <= max(self.count, _MOST_REPEATED)
+            fill = fill.take(indices % self.shape[axis], axis) if can_repeat else None
+        return replace(self, shape=shape, fill=fill)
 
     def reshaped(self, shape: Shape) -> "Operand":
         """It keeps its layout only if it keeps its rank."""

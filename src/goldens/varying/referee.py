@@ -1,6 +1,7 @@
 """The CPU's word on a draft, from a worker that a draft may kill."""
 
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 from goldens.arrays.content import Array
 from goldens.errors import GoldensError
@@ -43,6 +44,7 @@ class Referee:
         """`code` is the Python suite that the drafts' functions are from."""
         self._asker, self._code, self._most_elements = asker, code, most_elements
         self._signatures: dict[str, Signature] = {}
+        self._outlines: WeakKeyDictionary[Draft, Tried] = WeakKeyDictionary()
 
     def signature(self, op: str) -> Signature:
         """An empty one for a function, a program, or an op that the CPU lacks."""
@@ -56,7 +58,9 @@ class Referee:
 
     def outline(self, draft: Draft) -> Tried:
         """What a plain call of it returns."""
-        return self._try(draft, vets=False)[0]
+        if draft not in self._outlines:
+            self._outlines[draft] = self._try(draft, vets=False)[0]
+        return self._outlines[draft]
 
     def vet(self, draft: Draft) -> tuple[Tried, Written | None]:
         """With the case, unless there is an objection."""

@@ -30,7 +30,9 @@ _NUMBERS: dict[str, tuple[Any, ...]] = {
     "not finite": (math.inf, -math.inf, math.nan),
 }
 _COUNTS = {"zero": (0,), "unit": (1,), "small": (2, 3, 4, 5), "negative": (-1, -2, -3), "large": (17, 33, 130, 1025)}
-_WEIGHTS = {"tiny": 0.3, "large": 0.5, "not finite": 0.4, "as a tensor": 0.5}
+_WEIGHTS = {"zero": 2.0, "longest": 4.0, "tiny": 0.3, "large": 0.5, "not finite": 0.4, "as a tensor": 0.5}
+_HIDES = {"zero": 0.5, "tiny": 0.3, "large": 0.3, "not finite": 0.8}
+_OTHER_KERNEL = 0.4  # of the weight, for a `dtype=` or a number for a tensor: most cases must reach the usual kernel
 _MEMORY_FORMATS = ("contiguous_format", "channels_last", "channels_last_3d", "preserve_format")
 _MOST_AXES_LISTED = 5
 
@@ -45,11 +47,13 @@ def of_call(draft: Draft, scene: Context) -> Iterator[Variation]:
         old = draft.arguments.get(key)
         if isinstance(old, Operand) and old.is_fixed:
             continue
+        share = _OTHER_KERNEL if _kind_of(old, parameter) in ("dtype", "tensor") else 1.0
         for family, value in _choices(draft, key, parameter, scene):
             if not is_given or isinstance(value, Operand) or repr(value) != repr(old):
-                weight = USUAL.get(family, _WEIGHTS.get(family, 1.0))
+                weight = share * USUAL.get(family, _WEIGHTS.get(family, 1.0))
                 apply = partial(draft.changed, {(key,): value})
-                yield Variation("argument", f"{parameter.name} {family}", text_of(value), parameter.name, apply, weight)
+                name, hides = parameter.name, _HIDES.get(family, 0)
+                yield Variation("argument", f"{name} {family}", text_of(value), name, apply, weight, hides)
 
 
 def _kind_of(value: Any, parameter: Parameter) -> Kind:
@@ -104,7 +108,9 @@ def _first_shape(draft: Draft) -> tuple[int, ...]:
 
 
 def _axes(draft: Draft, may_list: bool) -> Iterator[Choice]:
-    rank = max(len(_first_shape(draft)), 1)
+    shape = _first_shape(draft) or (1,)
+    rank, longest = len(shape), shape.index(max(shape))
+    yield from (("longest", axis) for axis in (longest, longest - rank))
     for axis in range(rank):
         which = "last" if axis == rank - 1 else "inner" if axis else "first"
         yield which, axis

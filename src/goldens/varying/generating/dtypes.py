@@ -14,7 +14,7 @@ USUAL = {
     **dict.fromkeys(("int8", "uint8"), 0.5),
     **dict.fromkeys(("float64", "complex64"), 0.4),
     "int16": 0.2,
-    **dict.fromkeys(("complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"), 0.02),
+    **dict.fromkeys(("complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"), 0.008),
 }
 _INDEX_DTYPES = ("int64", "int32", "uint8", "bool")
 

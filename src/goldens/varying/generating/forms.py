@@ -1,4 +1,4 @@
-"""The same call with `out=`, or in place."""
+"""The same call in place, or with `out=`."""
 
 import math
 from collections.abc import Iterator
@@ -10,29 +10,33 @@ from goldens.varying import freedom
 from goldens.varying.draft import OUT, Draft
 from goldens.varying.generating import layouts
 from goldens.varying.generating.variation import Context, Variation
-from goldens.varying.layout import Arrangement
+from goldens.varying.layout import Arrangement, Shape
 from goldens.varying.operand import Operand
 
 _WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64", "int32": "int64", "bool": "uint8"}
-_IN_PLACE_WEIGHT = 3  # it has one family, against a dozen of `out`
 _EARLIER_CONTENT = (20.0, 60.0)  # of an `out`: unlike most results, so that an element that is left alone shows
 
 
-def of_call(draft: Draft, scene: Context) -> Iterator[Variation]:
-    if is_composed(draft.op) or freedom.has_own_reference(draft) or draft.grad:
-        return
-    tried = scene.referee.outline(draft)
-    if not tried.results:
-        return
-    if scene.signature.in_place and (first := draft.inputs.get((0,))) and not first.is_fixed:
-        shape = tried.results[0][1]
+def _results(draft: Draft, scene: Context) -> list[tuple[str, Shape]]:
+    """None for a call that has no other form."""
+    if is_composed(draft.op) or freedom.has_own_reference(draft) or draft.grad or draft.op != scene.start.draft.op:
+        return []
+    return list(scene.referee.outline(draft).results)
+
+
+def in_place(draft: Draft, scene: Context) -> Iterator[Variation]:
+    first = draft.inputs.get((0,))
+    if scene.signature.in_place and first and not first.is_fixed and (results := _results(draft, scene)):
+        _, shape = results[0]
         whole = draft.changed({(0,): first.reshaped(shape)}) if math.prod(shape) > first.count else draft
-        yield Variation(
-            "form", "in place", "", "", partial(in_place, whole, scene.signature.in_place), _IN_PLACE_WEIGHT
-        )
-    outs = [
-        Operand(dtype, shape, Arrangement.plain(len(shape)), span=_EARLIER_CONTENT) for dtype, shape in tried.results
-    ]
+        yield Variation("form", "in place", "", "", partial(replace, whole, op=scene.signature.in_place))
+
+
+def with_out(draft: Draft, scene: Context) -> Iterator[Variation]:
+    results = _results(draft, scene)
+    outs = [Operand(dtype, shape, Arrangement.plain(len(shape)), span=_EARLIER_CONTENT) for dtype, shape in results]
+    if not outs:
+        return
     yield _with_out(draft, "contiguous", "contiguous", outs)
     yield _with_out(draft, "resized", "empty", [it.reshaped((0,)) for it in outs], 0.3)
     if (wider := _WIDER.get(outs[0].dtype)) in scene.dtypes:
@@ -40,10 +44,6 @@ def of_call(draft: Draft, scene: Context) -> Iterator[Variation]:
     for family, name, arrange in layouts.choices(replace(outs[0], is_fixed=True)):
         arranged = [replace(it, layout=arrange(it.shape)) if len(it.shape) == len(outs[0].shape) else it for it in outs]
         yield _with_out(draft, family, name, arranged, 0.5)
-
-
-def in_place(draft: Draft, op: str) -> Draft:
-    return replace(draft, op=op)
 
 
 def _with_out(draft: Draft, family: str, detail: str, outs: list[Operand], weight: float = 1.0) -> Variation:

@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from random import Random
 from typing import Any, NamedTuple
@@ -14,36 +14,18 @@ from goldens.model.signatures import Signature
 from goldens.model.tasks import Tried
 from goldens.varying import axes, freedom
 from goldens.varying.draft import Draft
-from goldens.varying.generating import arguments, dtypes, forms, layouts, seeds, sizes, values
+from goldens.varying.generating import dtypes, seeds, sizes
+from goldens.varying.generating.composer import Composer
 from goldens.varying.generating.covering import Coverage
 from goldens.varying.generating.variation import Context, Seed, Variation
 from goldens.varying.parameters import parameters_of
 from goldens.varying.referee import Referee, Written
 from goldens.varying.roles import main_dtype
 
-Stage = Callable[[Draft, Context], Iterator[Variation]]
-
-# After the dtype and the size, in order, each with its chance. With all at once, one would hide the others: an empty
-# axis hides a layout, and a NaN hides a sum.
-_STAGES: tuple[tuple[Stage, float], ...] = (
-    (sizes.of_ranks, 0.15),
-    (arguments.of_call, 0.6),
-    (arguments.of_call, 0.25),
-    (dtypes.mixtures, 0.12),
-    (values.of_inputs, 0.55),
-    (values.of_inputs, 0.1),
-    (layouts.of_inputs, 0.5),
-    (layouts.of_inputs, 0.25),
-    (layouts.of_inputs, 0.1),
-    (forms.of_call, 0.3),
-)
-_SIZE_CHANCE = 0.55
 _TRIVIAL_WEIGHT = 0.05
 _TRIES_FOR_A_CASE = 8
 _MOST_TRIES_IN_VAIN = 300  # in a row
 _MOST_DEATHS = 40
-# These are the same on every machine. The others may rest on a last bit, so they must not steer the later cases.
-_STEERING = (objections.REJECTED, objections.TOO_LARGE, objections.OVERLAPS, objections.KILLS, "no unique result")
 _LONGEST_SEED_AXIS = 64
 
 
@@ -60,7 +42,8 @@ class Yield:
     left_out: Counter[str] = field(default_factory=Counter)  # by kind of objection
     examples: dict[str, str] = field(default_factory=dict)  # the first reason of each kind
 
-    def leave_out(self, tried: Tried, tags: Sequence[str] = ()) -> None:
+    def leave_out(self, tried: Tried, chosen: Sequence[Variation] = ()) -> None:
+        tags = [it.tags[-1] for it in chosen[1:]]
         self.left_out[tried.kind] += 1
         self.examples.setdefault(tried.kind, tried.reason.partition("\n")[0] + f" ({' '.join(tags)})" * bool(tags))
 
@@ -91,13 +74,15 @@ class Generator:
                 hashes.add(case.written.case.hash)
                 made.append(case)
                 in_vain = 0
-            deaths = sum(self._yield.left_out[kind] for kind in (objections.KILLS, objections.TOO_SLOW))
+            deaths = sum(self._yield.left_out[kind] for kind in objections.COST_A_WORKER)
             if len(made) == limit or in_vain == _MOST_TRIES_IN_VAIN or deaths >= _MOST_DEATHS:
                 break
         return self._yield
 
     def _sow(self, candidates: Sequence[Draft]) -> None:
         for draft in (it for candidate in candidates for it in (*_cut_down(candidate), candidate)):
+            if self._only_in_place:
+                draft = replace(draft, op=self._referee.signature(draft.op).in_place or draft.op)
             if not (tried := self._referee.outline(draft)).kind:
                 self._seeds.append(draft)
                 for key, parameter in parameters_of(draft, self._referee.signature(draft.op)).items():
@@ -116,53 +101,36 @@ class Generator:
         return self._starts[number]
 
     def _try_one(self) -> Made | None:
-        draft, chosen = self._compose()
-        if draft is None:
+        seed = self._choose_seed()
+        start = self._start(int(seed.family))
+        signature, wanted = self._referee.signature(start.draft.op), self._dtypes_for(start.draft)
+        scene = Context(start, signature, self._referee, wanted, self._seen, self._random)
+        composer = Composer(seed, scene, self._coverage, self._yield.leave_out)
+        if not composer.compose():
+            self._coverage.note_rejected(seed, [], is_fatal=False)
             return None
-        tried, written = self._referee.vet(draft)
-        self._coverage.note(chosen, tried.kind not in _STEERING, tried.kind == objections.KILLS)
+        tried, written = self._referee.vet(composer.draft)
+        self._coverage.note_case(composer.chosen)  # whatever the objection: it may rest on a last bit
         if written:
-            return Made(written, chosen[1:])
-        self._yield.leave_out(tried, [tag for it in chosen[1:] for tag in it.tags[-1:]])
+            return Made(written, composer.chosen[1:])
+        self._yield.leave_out(tried, composer.chosen)
         return None
 
-    def _compose(self) -> tuple[Draft | None, list[Variation]]:
-        """The first of the variations only says which seed it is."""
+    def _choose_seed(self) -> Variation:
+        """It is the first variation of a case, so that its pairs are covered too."""
         options = [
-            Variation(
-                "seed",
-                str(number),
-                "",
-                "",
-                partial(Draft.changed, seed, {}),
-                _TRIVIAL_WEIGHT if seeds.is_trivial(seed) else 1.0,
-            )
+            Variation("seed", str(number), "", "", partial(seed.changed, {}), _seed_weight(seed))
             for number, seed in enumerate(self._seeds)
         ]
-        chosen = [self._coverage.best(options, [])]
-        start = self._start(int(chosen[0].family))
-        draft, signature = start.draft, self._referee.signature(start.draft.op)
-        scene = Context(start, signature, self._referee, self._dtypes_for(draft), self._seen, self._random)
-
-        def vary(draft: Draft, stage: Stage) -> Draft:
-            taken = {(it.kind, it.target) for it in chosen}
-            if options := [it for it in stage(draft, scene) if (it.kind, it.target) not in taken]:
-                chosen.append(self._coverage.best(options, chosen))
-                return chosen[-1].apply()
-            return draft
-
-        draft = vary(draft, dtypes.of_all_data)
-        if main_dtype(draft) not in ("", *scene.dtypes):
-            return None, chosen
-        draft = vary(draft, sizes.of_axes) if self._random.random() < _SIZE_CHANCE else sizes.roomy(draft, scene)
-        for stage, chance in _STAGES:
-            if self._random.random() < chance and not (self._only_in_place and stage is forms.of_call):
-                draft = vary(draft, stage)
-        return forms.in_place(draft, signature.in_place or draft.op) if self._only_in_place else draft, chosen
+        return self._coverage.best(options, []) or options[0]
 
     def _dtypes_for(self, seed: Draft) -> Sequence[str]:
         own = list(filter(None, [main_dtype(seed)]))
         return self._dtypes or (own if freedom.has_own_reference(seed) else list(dict.fromkeys([*dtypes.USUAL, *own])))
+
+
+def _seed_weight(seed: Draft) -> float:
+    return _TRIVIAL_WEIGHT if seeds.is_trivial(seed) else 1.0
 
 
 def _cut_down(draft: Draft) -> Iterator[Draft]:

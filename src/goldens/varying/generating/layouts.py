@@ -63,14 +63,20 @@ _LAYOUTS: dict[tuple[str, str], tuple[int, Arrange]] = {
 }
 _AMBIGUOUS = "odd strides"  # of axes of size 1: the tensor is contiguous, and may look otherwise
 _WEIGHTS = {"overlapping": 0.2, _AMBIGUOUS: 0.4}
+_HIDES = {"expanded": 0.5}
 
 
 def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
     free = {place: it for place, it in draft.inputs.items() if it.layout.is_plain and _takes_views(draft, it)}
+    result = next((shape for _, shape in scene.referee.outline(draft).results), ())
     for place, operand in free.items():
         for family, name, arrange in choices(operand):
             apply = partial(_arranged, draft, [place], arrange)
-            yield Variation("layout", family, name, position_of(place), apply, _WEIGHTS.get(family, 1.0))
+            weight, hides = _WEIGHTS.get(family, 1.0), _HIDES.get(family, 0)
+            yield Variation("layout", family, name, position_of(place), apply, weight, hides)
+        if broadcast := _broadcast_beforehand(operand, result):
+            apply = partial(draft.changed, {place: broadcast})
+            yield Variation("layout", "broadcast", "to the result", position_of(place), apply)
         if "complex" in operand.dtype and not operand.is_fixed:
             yield Variation("layout", "lazy", "conjugate", position_of(place), partial(_conjugate, draft, place))
     if len(free) > 1:
@@ -82,6 +88,16 @@ def choices(operand: Operand) -> Iterator[tuple[str, str, Arrange]]:
     for (family, name), (rank, arrange) in _LAYOUTS.items():
         if len(operand.shape) >= rank and not (keeps_values and family in _SHARING_FAMILIES):
             yield family if _moves_elements(operand.shape, arrange) else _AMBIGUOUS, name, arrange
+
+
+def _broadcast_beforehand(operand: Operand, result: Shape) -> Operand | None:
+    """Most strides of zero come from a caller that expands a small operand. One of the result's shape becomes a row."""
+    shape = (1, *result[1:]) if operand.shape == result else (1,) * (len(result) - len(operand.shape)) + operand.shape
+    fits = len(shape) == len(result) and all(size in (1, whole) for size, whole in zip(shape, result))
+    if not fits or shape == result or 0 in result or operand.is_fixed or operand.structure:
+        return None
+    expanded = frozenset(axis for axis, size in enumerate(shape) if size != result[axis])
+    return replace(operand.reshaped(result), layout=replace(Arrangement.plain(len(result)), expanded=expanded))
 
 
 def _moves_elements(shape: Shape, arrange: Arrange) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from goldens.varying import axes, freedom
+from goldens.varying import axes, freedom, ranks
 from goldens.varying.axes import Group
 from goldens.varying.draft import Draft, Place, position_of
 from goldens.varying.generating.variation import Context, Variation
@@ -25,14 +25,17 @@ _SIZES = {
     # A library picks a kernel for each power of two, and each then meets a ragged end.
     "between": ((12, 21, 45, 50, 77, 96, 100, 197, 200, 321, 384, 577, 768, 777, 901, 1000, 1501, 3001), 1.0),
     "long": ((*_around(4096), 5003, 8193, 16385), 0.8),  # what fits the memory beside a core
-    "grid": ((32767, 32769, *_around(65536), 70001, 100003), 0.6),  # counters of 16 bits, and launch grids
+    "short counter": ((32767, 32769, 65535, 65536), 0.25),  # of 16 bits, signed or not
+    "grid": ((65537, 66000, 70001, 100003), 0.7),  # past an axis of a launch grid
     "vast": ((2**18 + 3, 2**20 + 1), 0.015),
 }
+_HIDES = {"empty": 0.9, "one": 0.5}
+_NAMED, _WORKING_AXIS = ".shape[dim]", 3  # the label of an axis that an argument names, and its weight
 _ALL_AT_ONCE = (8, 16, 17, 32, 33, 64, 65, 129)
 _ROOMY = range(19, 68)  # enough elements to show a pattern of values, and more than one vector
 _ENOUGH_ELEMENTS = 64
 _CHEAP_ELEMENTS = 8192  # a case stays below this, or as near as its long axis lets it
-_RANKS = (3, 4, 5, 6, 8)
+_LOW_RANKS, _HIGH_RANKS = (1, 2), (3, 4, 5, 6, 8)
 
 
 def smallest_sizes(draft: Draft, groups: list[Group], referee: Referee) -> dict[Group, list[int]]:
@@ -48,16 +51,24 @@ def smallest_sizes(draft: Draft, groups: list[Group], referee: Referee) -> dict[
 
 
 def of_axes(draft: Draft, scene: Context) -> Iterator[Variation]:
-    groups = scene.start.groups
+    groups, named = scene.start.groups, ranks.named_axes(draft, scene.start.parameters)
+    labels = {group: _label(draft, group, named) for group in groups}
     for family, (sizes, weight) in _SIZES.items():
         for group in groups:
             size = scene.random.choice(sizes)
-            yield Variation(
-                "size", family, str(size), axes.label_of(draft, group), partial(_one, draft, group, size, scene), weight
-            )
+            share = _WORKING_AXIS if labels[group].endswith(_NAMED) else 1
+            apply = partial(_one, draft, group, size, scene)
+            yield Variation("size", family, str(size), labels[group], apply, weight * share, _HIDES.get(family, 0))
     if len(groups) > 1:
         size = scene.random.choice(_ALL_AT_ONCE)
         yield Variation("size", "several axes", str(size), "axes", partial(_several, draft, size, scene))
+
+
+def _label(draft: Draft, group: Group, named: list[int]) -> str:
+    """The axis that a kernel works along counts apart from the others, wherever it is."""
+    place, axis = group[0]
+    rank = len(draft.operands[place].shape)
+    return position_of(place) + _NAMED if axis in (it % rank for it in named) else axes.label_of(draft, group)
 
 
 def _one(draft: Draft, group: Group, size: int, scene: Context) -> Draft:
@@ -101,17 +112,30 @@ def of_ranks(draft: Draft, scene: Context) -> Iterator[Variation]:
     if freedom.has_own_reference(draft) or not free:
         return
     highest = max(len(operand.shape) for operand in free.values())
-    for rank in _RANKS:
-        if rank > highest and _largest(draft) <= _CHEAP_ELEMENTS:
-            batch = tuple(scene.random.choice((1, 2, 2, 3)[: 4 if rank < 6 else 2]) for _ in range(rank - highest))
-            shapes = {place: batch + it.shape for place, it in free.items() if len(it.shape) == highest}
-            yield Variation("shape", "high rank", str(rank), "rank", partial(_reshaped, draft, shapes))
+    places = [place for place, it in free.items() if len(it.shape) == highest]
+    for rank in _LOW_RANKS:
+        if rank < highest:
+            yield Variation("shape", f"rank {rank}", str(rank), "rank", partial(_lower, draft, places, rank, scene))
+    for rank in _HIGH_RANKS:
+        if rank > highest:
+            choices = (1,) if _largest(draft) > _CHEAP_ELEMENTS else (1, 2, 2, 3) if rank < 6 else (1, 2)
+            batch = tuple(scene.random.choice(choices) for _ in range(rank - highest))
+            apply = partial(ranks.with_batch, draft, places, batch, scene.start.parameters)
+            yield Variation("shape", "high rank" if rank > 5 else f"rank {rank}", str(rank), "rank", apply)
     for place, operand in free.items() if len(draft.inputs) > 1 else ():
         for detail, shape in _broadcasts(operand.shape).items():
             if shape != operand.shape:
                 yield Variation(
                     "shape", "broadcast", detail, position_of(place), partial(_reshaped, draft, {place: shape})
                 )
+
+
+def _lower(draft: Draft, places: list[Place], rank: int, scene: Context) -> Draft:
+    """Its longest axes stay. Vectors and matrices often have kernels of their own."""
+    while len(shape := draft.inputs[places[0]].shape) > rank:
+        group = tuple(axes.Length(place, shape.index(min(shape))) for place in places)
+        draft = ranks.without_axis(draft, group, scene.start.parameters)
+    return draft
 
 
 def _broadcasts(shape: Shape) -> dict[str, Shape]:

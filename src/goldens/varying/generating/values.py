@@ -14,8 +14,13 @@ from goldens.varying.draft import Draft, Place, position_of
 from goldens.varying.generating import specials
 from goldens.varying.generating.variation import Context, Variation
 from goldens.varying.operand import Drawn, Operand
+from goldens.varying.parameters import names_axes, parameters_of
 
 Refill = Callable[[Operand], Operand]
+_WEIGHTS = {"poison": 2.0, "nan": 2.0, "infinity": 1.5, "ties": 1.5, "huge": 1.5, "unit": 0.5, "sparse": 0.5}
+_ALL_AT_ONCE = 0.4  # of the weight
+_HIDES = {"poison": 0.8, "nan": 0.5, "infinity": 0.5, "extreme": 0.5, "huge": 0.3, "sparse": 0.3}
+_CONSTANT_HIDES = 0.8
 _SEVERAL, _LONGEST_RUN = 6, 70
 _MOST_LITERAL = 20_000  # elements of an operand whose values no recipe gives, so that they must be stored
 
@@ -24,13 +29,18 @@ def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
     free = {place: it for place, it in draft.inputs.items() if it.count and not it.is_fixed}
     data = {place: it for place, it in free.items() if not _points(it) and not isinstance(it.fill, Drawn)}
     for place, operand in free.items():
-        refills = _for_indices(draft, operand) if _points(operand) else _for_data(draft, operand, scene.random)
+        refills = _for_indices(draft, operand) if _points(operand) else _for_data(draft, operand, scene)
         for family, detail, refill in refills if place in data or _points(operand) else ():
-            yield Variation("values", family, detail, position_of(place), partial(_refilled, draft, [place], refill))
+            yield _variation(family, detail, position_of(place), partial(_refilled, draft, [place], refill))
     leader = next(iter(data.values()), None)
     alike = [place for place, it in data.items() if leader and it.dtype == leader.dtype]
-    for family, detail, refill in _for_data(draft, leader, scene.random) if leader and len(alike) > 1 else ():
-        yield Variation("values", family, detail, "inputs", partial(_refilled, draft, alike, refill))
+    for family, detail, refill in _for_data(draft, leader, scene) if leader and len(alike) > 1 else ():
+        yield _variation(family, detail, "inputs", partial(_refilled, draft, alike, refill), _ALL_AT_ONCE)
+
+
+def _variation(family: str, detail: str, target: str, apply: Callable[[], Draft], share: float = 1.0) -> Variation:
+    hides = _CONSTANT_HIDES if detail.startswith("all ") else _HIDES.get(family, 0)
+    return Variation("values", family, detail, target, apply, share * _WEIGHTS.get(family, 1.0), hides)
 
 
 def _points(operand: Operand) -> bool:
@@ -45,14 +55,20 @@ def _drawing(drawn: Drawn) -> Refill:
     return partial(replace, fill=drawn)
 
 
-def _for_data(draft: Draft, operand: Operand, random: Random) -> Iterator[tuple[str, str, Refill]]:
+def _for_data(draft: Draft, operand: Operand, scene: Context) -> Iterator[tuple[str, str, Refill]]:
+    random, numbers = scene.random, _numbers_among_arguments(draft, scene)
     for family, name, drawn in specials.ranges_of(operand.dtype):
         yield family, name, _drawing(drawn)
     for family, values in specials.values_of(operand.dtype).items():
         for name, value in values.items():
             for pattern in random.sample(list(_PATTERNS), 2):
                 yield family, f"{pattern} {name}", partial(_PATTERNS[pattern], value, random)
-    for number in _numbers_among_arguments(draft, operand.dtype):
+    # A factor of zero or an empty operand lets a kernel skip work, and what it need not read must not reach the result.
+    if 0 in numbers or any(not it.count for it in draft.inputs.values()):
+        for family in ("nan", "infinity"):
+            for name, value in specials.values_of(operand.dtype).get(family, {}).items():
+                yield "poison", f"half {name}", partial(_half, value, random)
+    for number in _held_by(operand.dtype, numbers):
         yield "ties", "equal to an argument", partial(_half, number, random)
     if operand.count > _MOST_LITERAL or operand.structure:
         return
@@ -64,9 +80,13 @@ def _for_data(draft: Draft, operand: Operand, random: Random) -> Iterator[tuple[
         yield "odd bytes", "any", partial(_bytes, (0, 0, 0, 1, 2, 3, 128, 255))
 
 
-def _numbers_among_arguments(draft: Draft, dtype: str) -> list[Any]:
-    """A bound, a threshold or a fill value."""
-    numbers = [it for it in draft.leaves.values() if type(it) in (int, float)]
+def _numbers_among_arguments(draft: Draft, scene: Context) -> list[Any]:
+    """A factor, a bound, a threshold or a fill value."""
+    parameters = parameters_of(draft, scene.signature)
+    return [it for at, it in draft.leaves.items() if type(it) in (int, float) and not names_axes(parameters[at[0]])]
+
+
+def _held_by(dtype: str, numbers: list[Any]) -> list[Any]:
     if dtypes.is_inexact(dtype):
         return [float(it) for it in numbers]
     return [it for it in numbers if type(it) is int and it in dtypes.integer_range(dtype)]

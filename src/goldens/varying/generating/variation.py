@@ -19,6 +19,7 @@ class Variation(NamedTuple):
     target: str  # the operand, axis or argument that it changes
     apply: Callable[[], Draft]
     weight: float = 1.0  # below 1 for one that costs much, or that few kernels branch on
+    hides: float = 0.0  # the chance that a fault of the case's other variations cannot show beside it
 
     @property
     def tags(self) -> list[str]:

@@ -1,15 +1,13 @@
 """Shorter axes, and fewer."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from goldens.arrays.content import Array
-from goldens.varying import axes, freedom
+from goldens.varying import axes, freedom, ranks
 from goldens.varying.axes import Group
-from goldens.varying.draft import Draft, Place, is_sequence
-from goldens.varying.parameters import names_axes
+from goldens.varying.draft import Draft
 from goldens.varying.shrinking.search import Search
 
 _SHORT_TAILS = (1, 2, 3, 5, 9, 17, 33)  # a fault in a tail shows at these, and not at every size above them
@@ -78,20 +76,4 @@ def _with_an_axis_less(search: Search) -> Iterator[Draft]:
     groups = [tuple(it for it in axes_of if from_end[it] == from_end[first]) for first in axes_of]
     groups += [tuple(it for it in axes_of if it.axis == first.axis) for first in axes_of] + [(it,) for it in axes_of]
     for group in dict.fromkeys(groups):
-        smaller = draft.changed({place: draft.operands[place].without_axis(axis or 0) for place, axis in group})
-        rank, gone = len(draft.operands[group[0].place].shape), group[0].axis or 0
-        renumbered: dict[Place, Any] = {
-            (key,): _renumbered(value, gone, rank)
-            for key, value in draft.arguments.items()
-            if names_axes(parameters[key])
-        }
-        yield smaller.changed(renumbered)
-
-
-def _renumbered(value: Any, gone: int, rank: int) -> Any:
-    if is_sequence(value):
-        others = [it for it in value if type(it) is not int or it % rank != gone]
-        return type(value)(_renumbered(it, gone, rank) for it in others)
-    if type(value) is not int:
-        return value
-    return max(value - (value >= gone), 0) if value >= 0 else min(value + (value + rank <= gone), -1)
+        yield ranks.without_axis(draft, group, parameters)
