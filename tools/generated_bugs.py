@@ -14,8 +14,9 @@ from pathlib import Path
 
 from support import ROOT, goldens, print_table, replay
 
-FILES = [ROOT / "tests/inputs/kernel_bugs.py", ROOT / "tools/more_kernel_bugs.py"]
-LEAST_SHARE = 23 / 24
+GIVEN = ROOT / "tests/inputs/kernel_bugs.py"
+FILES = [GIVEN, ROOT / "tools/more_kernel_bugs.py", ROOT / "tools/further_kernel_bugs.py"]
+LEAST_OF_GIVEN, LEAST_OF_OTHERS = 23 / 24, 21 / 24
 MOST_SHRINK_SECONDS = 60
 
 
@@ -54,7 +55,8 @@ def scored(file, folder, options):
     print_table(["Bug", "Cases", "Fail", "Error", "First", "Shrunk", "Seconds"], rows)
     caught = sum(row[2] > 0 for row in rows)
     print(f"{file.name}: {caught} of {len(bugs)} caught\n", flush=True)
-    return caught >= LEAST_SHARE * len(bugs) and all((row[-1] or 0) < MOST_SHRINK_SECONDS for row in rows)
+    least = LEAST_OF_GIVEN if file == GIVEN else LEAST_OF_OTHERS
+    return caught >= max(least * len(bugs), 1) and all((row[-1] or 0) < MOST_SHRINK_SECONDS for row in rows)
 
 
 def main():

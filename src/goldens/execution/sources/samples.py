@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from itertools import islice
+from random import Random
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from goldens.suites.calls import parse_case
 
 # An op's samples are taken in the first that it supports. int32 comes before int64, which indices have.
 _DTYPES = (torch.float32, torch.float64, torch.complex64, torch.int32, torch.int64, torch.uint8, torch.bool)
-_MOST_SAMPLES = 400  # of each source, for each variant of an op
+_MOST_READ, _MOST_KEPT = 3000, 400  # of each source, for each variant of an op
 _MOST_ELEMENTS = 20_000
 
 
@@ -54,14 +55,18 @@ def _samples(info: Any) -> Iterator[Any]:
         torch.manual_seed(0)
         samples: list[Any] = []
         with host_memory.poisoned(), suppress(Exception):  # those before a broken one still count
-            samples.extend(islice(source("cpu", dtype), _MOST_SAMPLES))
-        yield from samples
+            samples.extend(filter(_is_small, islice(source("cpu", dtype), _MOST_READ)))
+        # Samples come from nested loops, so the first ones are all alike in what the outer loop varies.
+        kept = Random(0).sample(range(len(samples)), min(len(samples), _MOST_KEPT))
+        yield from (samples[number] for number in sorted(kept))
+
+
+def _is_small(sample: Any) -> bool:
+    tensors = (it for it in tree_leaves([sample.input, sample.args, sample.kwargs]) if isinstance(it, torch.Tensor))
+    return sum(tensor.numel() for tensor in tensors) <= _MOST_ELEMENTS
 
 
 def _add(info: Any, sample: Any, found: Evaluated) -> None:
-    tensors = (it for it in tree_leaves([sample.input, sample.args, sample.kwargs]) if isinstance(it, torch.Tensor))
-    if sum(tensor.numel() for tensor in tensors) > _MOST_ELEMENTS:
-        return
     op, args, kwargs = opinfo.plain_call(info, sample)
     speller = Speller(literal_strings=True)
     found.cases.append(parse_case("opinfo", info.name, {"op": op, **speller.call(args, kwargs)}))

@@ -22,13 +22,14 @@ Choice = tuple[str, Any]  # a family, and a value of it
 _LEFT_ALONE = ("device", "layout", "pin_memory", "requires_grad", "generator", "non_blocking", "assume", "_")
 _NUMBERS: dict[str, tuple[Any, ...]] = {
     "zero": (0, 0.0, -0.0),
-    "unit": (1, -1, 1.0),
+    "unit": (1, -1, 1.0, True),
     "whole": (2, 3, -2, 2.0),
-    "fraction": (0.5, -0.5, 2.5, -1.75, 0.1),
+    "fraction": (0.5, -0.5, 2.5, -1.75, 0.1, 0.75),
     "tiny": (1e-7, 1e-12),
-    "large": (300, -70000.0, 2**24 + 1, 2**31 + 5, 1e20),
+    "large": (300, -70000.0, 2**24 + 1, 2**31 + 5, 2**53 + 1, 1e20),
     "not finite": (math.inf, -math.inf, math.nan),
 }
+_COMPLEX = (1j, 1.5 - 2j)
 _COUNTS = {"zero": (0,), "unit": (1,), "small": (2, 3, 4, 5), "negative": (-1, -2, -3), "large": (17, 33, 130, 1025)}
 _WEIGHTS = {"zero": 2.0, "longest": 4.0, "tiny": 0.3, "large": 0.5, "not finite": 0.4, "as a tensor": 0.5}
 _HIDES = {"zero": 0.5, "tiny": 0.3, "large": 0.3, "not finite": 0.8}
@@ -79,6 +80,7 @@ def _choices(draft: Draft, key: Key, parameter: Parameter, scene: Context) -> It
         yield from _lists(old, draft, scene)
     elif kind == "number" or (kind == "tensor" and key != 0 and is_cpus_own and not _is_special(old)):
         yield from ((family, value) for family, values in _NUMBERS.items() for value in values)
+        yield from (("complex", value) for value in _COMPLEX if "complex" in main_dtype(draft))
     elif kind == "bool":
         yield from (("true", True), ("false", False))
     elif kind == "string":

@@ -23,11 +23,12 @@ class _Stage(NamedTuple):
 # After the dtype and the size, in order. A fault needs a few things to be unusual and others to be plain, so about half
 # of them vary.
 _STAGES = (
+    _Stage(sizes.of_second_axis, 0.1),
     _Stage(sizes.of_ranks, 0.3),
     _Stage(arguments.of_call, 0.5, is_for_each=True),
     _Stage(dtypes.mixtures, 0.15),
     _Stage(values.of_inputs, 0.55, is_for_each=True),
-    _Stage(forms.in_place, 0.25),
+    _Stage(forms.in_place, 0.3),
     _Stage(layouts.of_inputs, 0.55, is_for_each=True),
     _Stage(forms.with_out, 0.3),
 )

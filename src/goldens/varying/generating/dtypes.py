@@ -1,10 +1,15 @@
 """Every dtype, and mixtures that promote."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
+from goldens.arrays.dtypes import is_inexact
+from goldens.varying import freedom
 from goldens.varying.draft import Draft, Place, position_of
 from goldens.varying.generating.variation import Context, Variation
+from goldens.varying.operand import Drawn
+from goldens.varying.referee import Referee
 from goldens.varying.roles import main_dtype, with_data_in
 
 # With how much each counts. Accelerators have their own kernels for the first, and often none for the last.
@@ -16,6 +21,7 @@ USUAL = {
     "int16": 0.2,
     **dict.fromkeys(("complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"), 0.008),
 }
+_DIVISORS = (1, 9)
 _INDEX_DTYPES = ("int64", "int32", "uint8", "bool")
 
 
@@ -24,7 +30,29 @@ def of_all_data(draft: Draft, scene: Context) -> Iterator[Variation]:
     is_fixed = any(it.is_fixed and not it.is_index for it in draft.inputs.values())
     for dtype in scene.dtypes if own else ():
         if dtype == own or not is_fixed:
-            yield Variation("dtype", dtype, dtype, "", partial(with_data_in, draft, dtype), USUAL.get(dtype, 1.0))
+            yield Variation("dtype", dtype, dtype, "", partial(_all_in, draft, dtype, scene), USUAL.get(dtype, 1.0))
+
+
+def _all_in(draft: Draft, dtype: str, scene: Context) -> Draft:
+    cast = with_data_in(draft, dtype)
+    divisors = [] if is_inexact(dtype) else scene.start.divisors
+    return cast.changed({place: replace(cast.inputs[place], fill=None, span=_DIVISORS) for place in divisors})
+
+
+def divisors_of(seed: Draft, referee: Referee) -> list[Place]:
+    """Plain integers include zero, so without this a division would have no case in them."""
+    if any(it.is_fixed for it in seed.inputs.values()) or freedom.has_own_reference(seed):
+        return []
+    whole = with_data_in(seed, "int32")
+    data = [place for place, it in whole.inputs.items() if not it.is_index]
+
+    def with_zeros(zeroed: Place | None) -> Draft:
+        constants = {place: Drawn("constant", (int(place != zeroed),)) for place in data}
+        return whole.changed({place: replace(whole.inputs[place], fill=it) for place, it in constants.items()})
+
+    return (
+        [place for place in data if not referee.accepts(with_zeros(place))] if referee.accepts(with_zeros(None)) else []
+    )
 
 
 def mixtures(draft: Draft, scene: Context) -> Iterator[Variation]:

@@ -43,7 +43,7 @@ def with_out(draft: Draft, scene: Context) -> Iterator[Variation]:
         yield _with_out(draft, "wider", str(wider), [outs[0].cast(str(wider)), *outs[1:]], 0.3)
     for family, name, arrange in layouts.choices(replace(outs[0], is_fixed=True)):
         arranged = [replace(it, layout=arrange(it.shape)) if len(it.shape) == len(outs[0].shape) else it for it in outs]
-        yield _with_out(draft, family, name, arranged, 0.5)
+        yield _with_out(draft, family, name, arranged, layouts.weight_of(family) / 2)
 
 
 def _with_out(draft: Draft, family: str, detail: str, outs: list[Operand], weight: float = 1.0) -> Variation:

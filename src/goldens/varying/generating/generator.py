@@ -26,6 +26,8 @@ _TRIVIAL_WEIGHT = 0.05
 _TRIES_FOR_A_CASE = 8
 _MOST_TRIES_IN_VAIN = 300  # in a row
 _MOST_DEATHS = 40
+# These are the same on every machine. The others may rest on a last bit, so they must not steer the later cases.
+_STEERING = (objections.REJECTED, objections.TOO_LARGE, objections.OVERLAPS, "random", "no unique result")
 _LONGEST_SEED_AXIS = 64
 
 
@@ -97,7 +99,8 @@ class Generator:
             draft = self._seeds[number]
             parameters = parameters_of(draft, self._referee.signature(draft.op))
             groups = axes.find_groups(draft, parameters, self._referee.accepts)
-            self._starts[number] = Seed(draft, parameters, groups, sizes.smallest_sizes(draft, groups, self._referee))
+            smallest = sizes.smallest_sizes(draft, groups, self._referee)
+            self._starts[number] = Seed(draft, parameters, groups, smallest, dtypes.divisors_of(draft, self._referee))
         return self._starts[number]
 
     def _try_one(self) -> Made | None:
@@ -110,7 +113,11 @@ class Generator:
             self._coverage.note_rejected(seed, [], is_fatal=False)
             return None
         tried, written = self._referee.vet(composer.draft)
-        self._coverage.note_case(composer.chosen)  # whatever the objection: it may rest on a last bit
+        if tried.kind in _STEERING:
+            for number, variation in enumerate(composer.chosen):
+                self._coverage.note_rejected(variation, composer.chosen[:number], is_fatal=False)
+        else:
+            self._coverage.note_case(composer.chosen)
         if written:
             return Made(written, composer.chosen[1:])
         self._yield.leave_out(tried, composer.chosen)

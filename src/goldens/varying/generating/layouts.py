@@ -1,5 +1,6 @@
 """Where each operand's elements lie."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,46 +16,59 @@ _SHARING_FAMILIES = ("expanded", "overlapping")  # several elements in one place
 _ALIGNED = 64  # elements: a whole number of vectors in any dtype
 
 
+def _plain(shape: Shape) -> Arrangement:
+    return Arrangement.plain(len(shape))
+
+
 def _ordered(order: Callable[[list[int]], list[int]]) -> Arrange:
-    return lambda shape: replace(Arrangement.plain(len(shape)), order=tuple(order(list(range(len(shape))))))
-
-
-def _gapped(axis: int, gap: Callable[[Shape], int], offset: int = 0) -> Arrange:
-    return lambda shape: replace(Arrangement.plain(len(shape)), offset=offset).with_gap(axis, gap(shape))
-
-
-def _shifted(offset: Callable[[Shape], int]) -> Arrange:
-    return lambda shape: replace(Arrangement.plain(len(shape)), offset=offset(shape))
+    return lambda shape: replace(_plain(shape), order=tuple(order(list(range(len(shape))))))
 
 
 def _expanded(axes: Callable[[list[int]], list[int]]) -> Arrange:
-    return lambda shape: replace(Arrangement.plain(len(shape)), expanded=frozenset(axes(list(range(len(shape))))))
+    return lambda shape: replace(_plain(shape), expanded=frozenset(axes(list(range(len(shape))))))
+
+
+def _gapped(axis: int, gap: Callable[[Shape], int], base: Arrange = _plain) -> Arrange:
+    return lambda shape: base(shape).with_gap(axis, gap(shape))
+
+
+def _shifted(offset: int, base: Arrange = _plain) -> Arrange:
+    return lambda shape: replace(base(shape), offset=offset)
+
+
+def _without_first_slab(base: Arrange) -> Arrange:
+    """As in `x[1:]`."""
+    return lambda shape: replace(base(shape), offset=max(base(shape).strides(shape)))
 
 
 def _first_stride(shape: Shape) -> int:
-    return Arrangement.plain(len(shape)).strides(shape)[0]
+    return _plain(shape).strides(shape)[0]
 
 
-def _everything(shape: Shape) -> Arrangement:
-    return replace(_ordered(lambda axes: axes[::-1])(shape), offset=3).with_gap(0, 1).with_gap(-1, 1)
-
-
+_TRANSPOSED = _ordered(lambda axes: [*axes[:-2], axes[-1], axes[-2]])
+_REVERSED = _ordered(lambda axes: axes[::-1])
+_CHANNELS_LAST = _ordered(lambda axes: [0, *axes[2:], 1])
 # By family and name: the least rank that it needs, and how it is made.
 _LAYOUTS: dict[tuple[str, str], tuple[int, Arrange]] = {
-    ("permuted", "transposed"): (2, _ordered(lambda axes: [*axes[:-2], axes[-1], axes[-2]])),
-    ("permuted", "reversed"): (3, _ordered(lambda axes: axes[::-1])),
+    ("permuted", "transposed"): (2, _TRANSPOSED),
+    ("permuted", "reversed"): (3, _REVERSED),
     ("permuted", "first two swapped"): (3, _ordered(lambda axes: [1, 0, *axes[2:]])),
-    ("channels last", "channels last"): (3, _ordered(lambda axes: [0, *axes[2:], 1])),
+    ("channels last", "channels last"): (3, _CHANNELS_LAST),
     ("strided", "every second"): (1, _gapped(-1, lambda shape: 1)),
-    ("strided", "every third"): (1, _gapped(-1, lambda shape: 2, offset=1)),
-    ("strided", "permuted with gaps"): (2, _everything),
-    ("padded", "part of each row"): (2, _gapped(-2, lambda shape: 3, offset=1)),
+    ("strided", "every third"): (1, _shifted(1, _gapped(-1, lambda shape: 2))),
+    ("strided", "permuted with gaps"): (2, _shifted(3, _gapped(0, lambda _: 1, _gapped(-1, lambda _: 1, _REVERSED)))),
+    ("padded", "part of each row"): (2, _shifted(1, _gapped(-2, lambda shape: 3))),
     ("padded", "half of each row"): (2, _gapped(-2, lambda shape: shape[-1])),
     ("padded", "every second slab"): (3, _gapped(0, _first_stride)),
-    ("offset", "by one element"): (0, _shifted(lambda shape: 1)),
-    ("offset", "by three elements"): (1, _shifted(lambda shape: 3)),
-    ("offset", "by a row"): (2, _shifted(_first_stride)),
-    ("offset", "aligned"): (1, _shifted(lambda shape: _ALIGNED)),
+    # A kernel that knows an order of axes may take it for granted that the tensor is whole.
+    ("part of permuted", "part of each column"): (2, _gapped(-1, lambda shape: 3, _TRANSPOSED)),
+    ("part of permuted", "later columns"): (2, _without_first_slab(_TRANSPOSED)),
+    ("part of channels last", "some channels"): (3, _gapped(-1, lambda shape: 3, _CHANNELS_LAST)),
+    ("part of channels last", "later samples"): (3, _without_first_slab(_CHANNELS_LAST)),
+    ("offset", "by one element"): (0, _shifted(1)),
+    ("offset", "by three elements"): (1, _shifted(3)),
+    ("aligned offset", "by a row"): (2, _without_first_slab(_plain)),
+    ("aligned offset", "by whole vectors"): (1, _shifted(_ALIGNED)),
     ("expanded", "first axis"): (2, _expanded(lambda axes: axes[:1])),
     ("expanded", "last axis"): (1, _expanded(lambda axes: axes[-1:])),
     ("expanded", "all but the last axis"): (3, _expanded(lambda axes: axes[:-1])),
@@ -62,8 +76,17 @@ _LAYOUTS: dict[tuple[str, str], tuple[int, Arrange]] = {
     ("overlapping", "sliding windows"): (2, _gapped(-2, lambda shape: -(shape[-1] // 2))),
 }
 _AMBIGUOUS = "odd strides"  # of axes of size 1: the tensor is contiguous, and may look otherwise
-_WEIGHTS = {"overlapping": 0.2, _AMBIGUOUS: 0.4}
+_WEIGHTS = {
+    "offset": 1.3,
+    **dict.fromkeys(("part of permuted", "part of channels last"), 0.5),
+    **dict.fromkeys(("aligned offset", _AMBIGUOUS), 0.3),
+    "overlapping": 0.1,
+}
+_ALL_AT_ONCE = 0.4  # of the weight
+_MOST_BROADCAST = 4096  # elements. The op may not broadcast at all, and then its work grows with their square.
 _HIDES = {"expanded": 0.5}
+_PARTS_OF_COMPLEX = ("float32", "float64")  # `z.conj().imag` is negated lazily
+_NEGATED_WEIGHT = 0.05
 
 
 def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
@@ -72,13 +95,16 @@ def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
     for place, operand in free.items():
         for family, name, arrange in choices(operand):
             apply = partial(_arranged, draft, [place], arrange)
-            weight, hides = _WEIGHTS.get(family, 1.0), _HIDES.get(family, 0)
+            weight, hides = weight_of(family), _HIDES.get(family, 0)
             yield Variation("layout", family, name, position_of(place), apply, weight, hides)
         if broadcast := _broadcast_beforehand(operand, result):
             apply = partial(draft.changed, {place: broadcast})
             yield Variation("layout", "broadcast", "to the result", position_of(place), apply)
         if "complex" in operand.dtype and not operand.is_fixed:
-            yield Variation("layout", "lazy", "conjugate", position_of(place), partial(_conjugate, draft, place))
+            yield Variation("layout", "lazy", "conjugate", position_of(place), partial(_lazy, draft, place, "conj"))
+        if operand.dtype in _PARTS_OF_COMPLEX and not operand.is_fixed and not operand.structure:
+            apply = partial(_lazy, draft, place, "neg")
+            yield Variation("layout", "lazily negated", "negated", position_of(place), apply, _NEGATED_WEIGHT)
     if len(free) > 1:
         yield from _of_all(draft, free)
 
@@ -90,11 +116,21 @@ def choices(operand: Operand) -> Iterator[tuple[str, str, Arrange]]:
             yield family if _moves_elements(operand.shape, arrange) else _AMBIGUOUS, name, arrange
 
 
+def weight_of(family: str) -> float:
+    return _WEIGHTS.get(family, 1.0)
+
+
 def _broadcast_beforehand(operand: Operand, result: Shape) -> Operand | None:
     """Most strides of zero come from a caller that expands a small operand. One of the result's shape becomes a row."""
     shape = (1, *result[1:]) if operand.shape == result else (1,) * (len(result) - len(operand.shape)) + operand.shape
     fits = len(shape) == len(result) and all(size in (1, whole) for size, whole in zip(shape, result))
-    if not fits or shape == result or 0 in result or operand.is_fixed or operand.structure:
+    if (
+        not fits
+        or shape == result
+        or not 0 < math.prod(result) <= _MOST_BROADCAST
+        or operand.is_fixed
+        or operand.structure
+    ):
         return None
     expanded = frozenset(axis for axis, size in enumerate(shape) if size != result[axis])
     return replace(operand.reshaped(result), layout=replace(Arrangement.plain(len(result)), expanded=expanded))
@@ -117,7 +153,8 @@ def _of_all(draft: Draft, free: dict[Place, Operand]) -> Iterator[Variation]:
     for family, name, arrange in choices(leader):
         alike = [place for place, it in free.items() if len(it.shape) == len(leader.shape)]
         if len(alike) > 1 and family not in _SHARING_FAMILIES:
-            yield Variation("layout", family, name, "inputs", partial(_arranged, draft, alike, arrange), 0.5)
+            apply = partial(_arranged, draft, alike, arrange)
+            yield Variation("layout", family, name, "inputs", apply, _ALL_AT_ONCE * weight_of(family))
     for place, it in free.items():
         is_same = (it.shape, it.dtype, it.options, it.structure) == (
             leader.shape,
@@ -136,6 +173,6 @@ def _arranged(draft: Draft, places: list[Place], arrange: Arrange) -> Draft:
     )
 
 
-def _conjugate(draft: Draft, place: Place) -> Draft:
+def _lazy(draft: Draft, place: Place, bit: str) -> Draft:
     operand = draft.inputs[place]
-    return draft.changed({place: replace(operand, options={**operand.options, "conj": True})})
+    return draft.changed({place: replace(operand, options={**operand.options, bit: True})})

@@ -30,12 +30,15 @@ _SIZES = {
     "vast": ((2**18 + 3, 2**20 + 1), 0.015),
 }
 _HIDES = {"empty": 0.9, "one": 0.5}
-_NAMED, _WORKING_AXIS = ".shape[dim]", 3  # the label of an axis that an argument names, and its weight
+_NAMED = ".shape[dim]"  # the label of an axis that an argument names
+_LIKELY_AXIS = 3  # times the weight: for a named axis, and for the batch, which a launch grid most often takes
+_CHEAP_SQUARE, _DEAR_SQUARE = 321, 0.02  # a side, and the weight above it: linear algebra takes seconds there
 _ALL_AT_ONCE = (8, 16, 17, 32, 33, 64, 65, 129)
 _ROOMY = range(19, 68)  # enough elements to show a pattern of values, and more than one vector
 _ENOUGH_ELEMENTS = 64
 _CHEAP_ELEMENTS = 8192  # a case stays below this, or as near as its long axis lets it
-_LOW_RANKS, _HIGH_RANKS = (1, 2), (3, 4, 5, 6, 8)
+_LOW_RANKS, _HIGH_RANKS = (1, 2, 3), (2, 3, 4, 5, 6, 8)
+_ORDINARY = range(2, 11)  # sizes in samples
 
 
 def smallest_sizes(draft: Draft, groups: list[Group], referee: Referee) -> dict[Group, list[int]]:
@@ -56,7 +59,7 @@ def of_axes(draft: Draft, scene: Context) -> Iterator[Variation]:
     for family, (sizes, weight) in _SIZES.items():
         for group in groups:
             size = scene.random.choice(sizes)
-            share = _WORKING_AXIS if labels[group].endswith(_NAMED) else 1
+            share = _share(group, labels[group], family, size)
             apply = partial(_one, draft, group, size, scene)
             yield Variation("size", family, str(size), labels[group], apply, weight * share, _HIDES.get(family, 0))
     if len(groups) > 1:
@@ -64,11 +67,28 @@ def of_axes(draft: Draft, scene: Context) -> Iterator[Variation]:
         yield Variation("size", "several axes", str(size), "axes", partial(_several, draft, size, scene))
 
 
+def _share(group: Group, label: str, family: str, size: int) -> float:
+    """Of the family's weight."""
+    is_square = len({it.place for it in group}) < len(group)
+    if is_square and size > _CHEAP_SQUARE:
+        return _DEAR_SQUARE
+    is_batch = family == "grid" and group[0] == axes.Length((0,), 0)
+    return _LIKELY_AXIS if label.endswith(_NAMED) or is_batch else 1
+
+
+def of_second_axis(draft: Draft, scene: Context) -> Iterator[Variation]:
+    """One row or one column often has a kernel of its own, whose other axis may be long."""
+    for group in scene.start.groups:
+        if axes.size_of(draft, group) in _ORDINARY:
+            apply = partial(axes.resized, draft, group, 1)
+            yield Variation("size", "one", "1", axes.label_of(draft, group), apply, hides=_HIDES["one"])
+
+
 def _label(draft: Draft, group: Group, named: list[int]) -> str:
     """The axis that a kernel works along counts apart from the others, wherever it is."""
     place, axis = group[0]
     rank = len(draft.operands[place].shape)
-    return position_of(place) + _NAMED if axis in (it % rank for it in named) else axes.label_of(draft, group)
+    return position_of(place) + _NAMED if axis in [it % rank for it in named] else axes.label_of(draft, group)
 
 
 def _one(draft: Draft, group: Group, size: int, scene: Context) -> Draft:
@@ -131,9 +151,11 @@ def of_ranks(draft: Draft, scene: Context) -> Iterator[Variation]:
 
 
 def _lower(draft: Draft, places: list[Place], rank: int, scene: Context) -> Draft:
-    """Its longest axes stay. Vectors and matrices often have kernels of their own."""
+    """The axes that are varied or named stay. Vectors and matrices often have kernels of their own."""
     while len(shape := draft.inputs[places[0]].shape) > rank:
-        group = tuple(axes.Length(place, shape.index(min(shape))) for place in places)
+        named = [axis % len(shape) for axis in ranks.named_axes(draft, scene.start.parameters)]
+        *_, gone = min((size not in _ORDINARY, axis in named, size, axis) for axis, size in enumerate(shape))
+        group = tuple(axes.Length(place, gone) for place in places)
         draft = ranks.without_axis(draft, group, scene.start.parameters)
     return draft
 

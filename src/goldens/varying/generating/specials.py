@@ -27,7 +27,7 @@ def values_of(dtype: str) -> dict[str, dict[str, Any]]:
         return {"zero": {"zero": 0}, "unit": units, "extreme": {"largest": fits.stop - 1, "lowest": fits.start}}
     finite = {"zero": {"zero": 0.0, "minus zero": -0.0}, "unit": {"one": 1.0, "minus one": -1.0}}
     if "complex" in dtype:  # libraries disagree on what infinite parts give, and PyTorch does not say
-        return finite
+        return finite | {"imaginary": {"i": 1j, "minus i": -1j}}
     form = FORMATS[dtype]
     return finite | {
         "nan": {"nan": _NAN, "minus nan": -_NAN},
@@ -79,6 +79,12 @@ def _inexact_ranges(dtype: str) -> Iterator[tuple[str, str, Drawn]]:
     yield "ties", "whole numbers", Drawn("integers", (-3, 4))
     yield "ties", "both zeros", _choice(0.0, -0.0, 0.0, -0.0, 1.0, -1.0)
     yield "sparse", "mostly zero", _choice(1.5, -2.25, *[0.0] * 14)
+    if "complex" in dtype:
+        yield (
+            "imaginary",
+            "on both axes",
+            _choice(*(it * unit for it in (0.0, 0.5, 1.0, 2.5) for unit in (1, -1, 1j, -1j))),
+        )
     yield "landmarks", "of functions", _choice(*_both_signs(it for it in _LANDMARKS if it < form.largest))
     yield "landmarks", "halves", _choice(*(number / 2 for number in range(-9, 10)))
     exponents = range(max(bottom, -40), min(top, 40) + 1, 2)

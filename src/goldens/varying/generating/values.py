@@ -29,7 +29,7 @@ def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
     free = {place: it for place, it in draft.inputs.items() if it.count and not it.is_fixed}
     data = {place: it for place, it in free.items() if not _points(it) and not isinstance(it.fill, Drawn)}
     for place, operand in free.items():
-        refills = _for_indices(draft, operand) if _points(operand) else _for_data(draft, operand, scene)
+        refills = _for_indices(draft, operand, scene) if _points(operand) else _for_data(draft, operand, scene)
         for family, detail, refill in refills if place in data or _points(operand) else ():
             yield _variation(family, detail, position_of(place), partial(_refilled, draft, [place], refill))
     leader = next(iter(data.values()), None)
@@ -132,19 +132,21 @@ def _bytes(choices: tuple[int, ...], operand: Operand) -> Operand:
     return replace(operand, fill=drawn.view(bool).reshape(operand.shape))
 
 
-def _for_indices(draft: Draft, index: Operand) -> Iterator[tuple[str, str, Refill]]:
+def _for_indices(draft: Draft, index: Operand, scene: Context) -> Iterator[tuple[str, str, Refill]]:
     """The CPU rejects them if they point into another axis than the one that is guessed here."""
     if isinstance(index.fill, Drawn):
         return
     data = next((it for it in draft.inputs.values() if not it.is_index), index)
     fits = dtypes.integer_range(index.dtype)
     if not index.structure:
-        yield "indices", "all the same", _drawing(Drawn("constant", (int(index.span[1]),)))
+        yield "repeated indices", "all the same", _drawing(Drawn("constant", (int(index.span[1]),)))
+        for number in _held_by(index.dtype, _numbers_among_arguments(draft, scene)):  # such as an index to ignore
+            yield "ties", "equal to an argument", partial(_half, number, scene.random)
     for length in sorted({size for size in data.shape if index.span[1] < size < fits.stop and not index.structure}):
         yield "indices", "anywhere", _drawing(Drawn("integers", (0, length)))
-        yield "indices", "at both ends", _drawing(Drawn("choice", (0, length - 1)))
+        yield "repeated indices", "at both ends", _drawing(Drawn("choice", (0, length - 1)))
         if fits.start:
-            yield "indices", "negative", _drawing(Drawn("integers", (-length, length)))
+            yield "negative indices", "negative", _drawing(Drawn("integers", (-length, length)))
         if index.count <= _MOST_LITERAL:
             yield "indices", "distinct", partial(_distinct, length)
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from goldens.model.signatures import Parameter, Signature
 from goldens.varying.axes import Group
-from goldens.varying.draft import Draft, Key
+from goldens.varying.draft import Draft, Key, Place
 from goldens.varying.referee import Referee
 
 
@@ -35,6 +35,7 @@ class Seed:
     parameters: Mapping[Key, Parameter]
     groups: list[Group]
     smallest: dict[Group, list[int]]  # sizes that each group can go down to, in falling order
+    divisors: list[Place]  # the operands in which the CPU takes no integer zero
 
 
 @dataclass
