@@ -24,6 +24,7 @@ from goldens.model.case import Call
 from goldens.model.golden import OWN_RESULT_FAILS, Expectation, GoldenMeta
 from goldens.model.inputs import Input, InputCache
 from goldens.model.tasks import CheckTask, RecordTask, TrialTask, Tried
+from goldens.model.values import TensorSpec
 from goldens.store.golden_file import dataset_name, read_input
 
 
@@ -141,14 +142,22 @@ def _check_layout_changes_nothing(subject: calls.Subject, golden: Golden, inputs
         tensors = calls.invoke(subject, call, placed) | placed.tensors
     except Exception as error:
         raise Unrecordable(objections.BY_LAYOUT, f"on contiguous copies it raises {describe(error, 200)}") from None
+    stored = {id(tensor): _as_stored(tensor, specs[at]) for at, tensor in placed.tensors.items()}
     arrays = {}
     for wanted in golden.meta.tensors:
         found = tensors.get(wanted.name)
+        found = stored.get(id(found), found)
         arrays[wanted.name] = to_array(found) if isinstance(found, torch.Tensor) else np.asarray(found)
         if found is None or arrays[wanted.name].shape != wanted.shape:
             raise Unrecordable(objections.BY_LAYOUT, f"on contiguous copies it gives no such {wanted.name}")
     for failure in judge_tensors(golden, by_truth(arrays, inputs), Leniency(), {}).failures:
         raise Unrecordable(objections.BY_LAYOUT, f"on contiguous copies, {failure.tensor}: {failure.message}")
+
+
+def _as_stored(tensor: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    """A golden holds an input's storage, without its lazy conjugation or negation."""
+    tensor = tensor.conj() if spec.conj else tensor
+    return -tensor if spec.neg else tensor
 
 
 def _check_truth_decides(subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> None:
