@@ -1,10 +1,14 @@
 """Trying a call that nobody wrote: whether the CPU takes it, and whether it would make a sound case."""
 
 import math
-from collections.abc import Iterable, Mapping
+import resource
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
+import psutil
 import torch
 
 from goldens.arrays import dtypes
@@ -13,7 +17,7 @@ from goldens.compare import blindness
 from goldens.compare.call import Golden, Observed, by_truth, judge_tensors, owner_of
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, Unrecordable, describe
-from goldens.execution import calls, operators, recorder
+from goldens.execution import calls, host_memory, operators, recorder
 from goldens.execution.devices.cpu import Cpu
 from goldens.execution.native_run import NativeRun
 from goldens.execution.tensors import dtype_name, to_array
@@ -26,6 +30,9 @@ from goldens.model.inputs import Input, InputCache
 from goldens.model.tasks import CheckTask, RecordTask, TrialTask, Tried
 from goldens.model.values import TensorSpec
 from goldens.store.golden_file import dataset_name, read_input
+
+_ROOM_FOR_AN_ELEMENT = 256  # bytes. A result that is far too large is refused at once, and not after filling it.
+_ELEMENTS_FOR_A_RESULT = 8192  # that take as long to record as one more tensor does
 
 
 class _Computed(Golden):
@@ -43,8 +50,11 @@ def try_call(task: TrialTask) -> Tried:
     subject = recorder.reference_of(call, task.code)
     try:
         inputs = _inputs_of(task)
-        results = [] if call.raises else _results_of(subject, call, inputs)
+        with _room_for(_ROOM_FOR_AN_ELEMENT * task.most_elements):
+            results = [] if call.raises else _results_of(subject, call, inputs)
         _check_size((math.prod(shape) for _, shape in results), task.most_elements)
+        if len(results) * _ELEMENTS_FOR_A_RESULT > task.most_elements:
+            raise Unrecordable(objections.TOO_LARGE, f"it returns {len(results):,} tensors")
         if task.vets or call.raises:
             admit = partial(_admit, inputs, task.most_elements)
             golden = _Computed(*recorder.compute_golden(subject, call, task.case.hash, inputs, admit))
@@ -73,6 +83,17 @@ def check(task: CheckTask) -> Tried:
 def _inputs_of(task: RecordTask) -> dict[str, Input]:
     call = task.case.call
     return InputCache().build(call, call.tensors(), lambda digest: read_input(task.inputs[digest], digest))
+
+
+@contextmanager
+def _room_for(more_bytes: int) -> Iterator[None]:
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    most = sys.maxsize if before[0] == resource.RLIM_INFINITY else before[0]
+    host_memory.limit_to(min(psutil.Process().memory_info().data + more_bytes, most))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 def _results_of(subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> list[tuple[str, tuple[int, ...]]]:

@@ -28,6 +28,7 @@ _MOST_TRIES_IN_VAIN = 300  # in a row
 _MOST_DEATHS = 40
 # These are the same on every machine. The others may rest on a last bit, so they must not steer the later cases.
 _STEERING = (objections.REJECTED, objections.TOO_LARGE, objections.OVERLAPS, "random", "no unique result")
+_ALWAYS_QUICK, _SHORTER = 256, 8  # an axis that is not to blame for a timeout, and by what factor one that is gets cut
 _LONGEST_SEED_AXIS = 64
 
 
@@ -58,6 +59,7 @@ class Generator:
         self._seeds: list[Draft] = []
         self._starts: dict[int, Seed] = {}
         self._seen: dict[str, list[Any]] = defaultdict(list)
+        self._too_long: dict[str, int] = {}
         self._yield = Yield()
 
     def generate(self, find_calls: Callable[[], list[Draft]], limit: int) -> Yield:
@@ -107,21 +109,27 @@ class Generator:
         seed = self._choose_seed()
         start = self._start(int(seed.family))
         signature, wanted = self._referee.signature(start.draft.op), self._dtypes_for(start.draft)
-        scene = Context(start, signature, self._referee, wanted, self._seen, self._random)
-        composer = Composer(seed, scene, self._coverage, self._yield.leave_out)
+        scene = Context(start, signature, self._referee, wanted, self._seen, self._random, self._too_long)
+        composer = Composer(seed, scene, self._coverage, self._leave_out)
         if not composer.compose():
             self._coverage.note_rejected(seed, [], is_fatal=False)
             return None
         tried, written = self._referee.vet(composer.draft)
-        if tried.kind in _STEERING:
+        if tried.kind in (*_STEERING, *objections.COST_A_WORKER):
             for number, variation in enumerate(composer.chosen):
-                self._coverage.note_rejected(variation, composer.chosen[:number], is_fatal=False)
+                self._coverage.note_rejected(variation, composer.chosen[:number], tried.kind == objections.KILLS)
         else:
             self._coverage.note_case(composer.chosen)
         if written:
             return Made(written, composer.chosen[1:])
-        self._yield.leave_out(tried, composer.chosen)
+        self._leave_out(tried, composer.chosen)
         return None
+
+    def _leave_out(self, tried: Tried, chosen: Sequence[Variation]) -> None:
+        self._yield.leave_out(tried, chosen)
+        for size in (it for it in chosen if it.kind == "size" and tried.kind == objections.TOO_SLOW):
+            if int(size.detail) > _ALWAYS_QUICK:  # the work may grow with its square
+                self._too_long[size.target] = int(size.detail) // _SHORTER
 
     def _choose_seed(self) -> Variation:
         """It is the first variation of a case, so that its pairs are covered too."""

@@ -1,5 +1,6 @@
 """The size of each axis, and the rank and the broadcasting of each operand."""
 
+import math
 from collections.abc import Iterator
 from functools import partial
 
@@ -59,6 +60,8 @@ def of_axes(draft: Draft, scene: Context) -> Iterator[Variation]:
     for family, (sizes, weight) in _SIZES.items():
         for group in groups:
             size = scene.random.choice(sizes)
+            if size >= scene.too_long.get(labels[group], math.inf):
+                continue
             share = _share(group, labels[group], family, size)
             apply = partial(_one, draft, group, size, scene)
             yield Variation("size", family, str(size), labels[group], apply, weight * share, _HIDES.get(family, 0))

@@ -48,3 +48,4 @@ class Context:
     dtypes: Sequence[str]
     seen: Mapping[str, list[Any]]  # the values that the op's samples give each parameter
     random: Random
+    too_long: Mapping[str, int]  # by an axis's label, the least size that would take too long
