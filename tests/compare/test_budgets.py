@@ -66,3 +66,40 @@ def test_a_numpy_reference_is_as_fair_as_the_fused_op(empty):
     """
     empty.recorded("s.py", suite)
     assert empty.replay(code=1).statuses() == {"same": "pass", "other": "fail"}
+
+
+RARE_FORMS = """
+[[case]]
+name = "log_softmax_into_out"
+op = "torch.log_softmax"
+args = [{ shape = [700, 5], dtype = "float64", uniform = [-8.5, 8.5] }, -1]
+kwargs = { out = { shape = [700, 5], dtype = "float64", constant = 50 } }
+
+[[case]]
+name = "groups_of_two"
+op = "F.instance_norm"
+args = [{ shape = [2, 20000, 2], dtype = "float32", uniform = [-8.5, 8.5] }]
+kwargs = { weight = { shape = [20000], dtype = "float32", uniform = [3, 4.5] } }
+
+[[case]]
+name = "high_degree"
+op = "torch.special.hermite_polynomial_h"
+args = [5.106744766235352, { shape = [400], dtype = "float64", uniform = [100, 250] }]
+
+[[case]]
+name = "wider_out"
+op = "torch.exp"
+matrix = { dtype = ["float32", "int32"] }
+args = [{ shape = [200], dtype = "$dtype", uniform = [-8, 8] }]
+kwargs = { out = { shape = [200], dtype = "float64", constant = 50 } }
+"""
+
+
+def test_rare_forms_are_fair_to_other_kernels_and_still_sharp(empty):
+    empty.recorded("s.toml", RARE_FORMS)
+    assert Counter(empty.replay(env=SCALAR_KERNELS).statuses().values()) == {"pass": 5}
+    exp = "def kernel(x, out):\n    return out.copy_({})"
+    next_float = exp.format("x.exp().nextafter(x.exp() * 2)")
+    assert set(empty.replay("s/wider_out*", empty.impl("torch.exp", next_float)).statuses().values()) == {"pass"}
+    wrong = empty.impl("torch.exp", exp.format("x.exp() * 1.0001"))
+    assert set(empty.replay("s/wider_out*", wrong, code=1).statuses().values()) == {"fail"}

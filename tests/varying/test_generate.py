@@ -167,3 +167,39 @@ def test_a_layout_that_the_cpu_itself_gets_wrong_is_no_case(empty):
 def test_it_does_not_replace_the_suite_that_it_starts_from(small):
     assert "would be lost" in small.run("generate", "--suite=small", "--force", "--from=small", code=2).text
     assert len(small.listed("small")) == 4
+
+
+UNCHECKED = """
+[[case]]
+name = "remainder"
+op = "torch.remainder"
+args = [{ shape = [300], dtype = "float32", uniform = [-9, 9] }, { shape = [300], dtype = "float32", uniform = [-9, 9] }]
+
+[[case]]
+name = "unbind"
+op = "torch.unbind"
+args = [{ shape = [3], dtype = "float32", uniform = [-9, 9] }]
+
+[[case]]
+name = "norm"
+op = "F.group_norm"
+args = [{ shape = [9, 6, 3], dtype = "float32", uniform = [-9, 9] }, 2, { shape = [6], dtype = "float32", uniform = [1, 2] }]
+
+[[case]]
+name = "conv"
+op = "F.conv1d"
+args = [
+  { shape = [2, 3, 9], dtype = "float32", uniform = [-1, 1] },
+  { shape = [4, 3, 3], dtype = "float32", uniform = [-1, 1] },
+  { shape = [4], dtype = "float32", uniform = [-1, 1] },
+]
+"""
+
+
+def test_it_keeps_clear_of_what_only_one_cpu_kernel_takes_or_gives(empty):
+    empty.suite("s.toml", UNCHECKED)
+    empty.run("generate", "--suite=a", "--from=s/remainder", "--from=s/unbind", "--dtype=int32", "--limit=25", "-j1")
+    assert tags(empty, "a/remainder.*")["size:grid"] and not tags(empty, "a/unbind.*")["size:grid"]
+    flags = "--from=s/norm", "--from=s/conv", "--dtype=bfloat16,float32", "--limit=120", "--all", "-j2"
+    assert "depends on where a kernel's values overflow" in empty.run("generate", "--suite=b", *flags).out
+    assert not tags(empty, "b/*conv1d.*")["dtype:mixed-with-float"]

@@ -17,7 +17,7 @@ from goldens.compare import blindness
 from goldens.compare.call import Golden, Observed, by_truth, judge_tensors, owner_of
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, Unrecordable, describe
-from goldens.execution import calls, host_memory, operators, recorder
+from goldens.execution import calls, host_memory, operators, overflows, recorder
 from goldens.execution.devices.cpu import Cpu
 from goldens.execution.native_run import NativeRun
 from goldens.execution.tensors import dtype_name, to_array
@@ -56,9 +56,12 @@ def try_call(task: TrialTask) -> Tried:
         if len(results) * _ELEMENTS_FOR_A_RESULT > task.most_elements:
             raise Unrecordable(objections.TOO_LARGE, f"it returns {len(results):,} tensors")
         if task.vets or call.raises:
-            admit = partial(_admit, inputs, task.most_elements)
+            traces: list[Trace] = []
+            admit = partial(_admit, inputs, task.most_elements, traces)
             golden = _Computed(*recorder.compute_golden(subject, call, task.case.hash, inputs, admit))
             _vet(golden.meta)
+            for trace in traces:
+                overflows.check(golden, trace, inputs)
             _check_layout_changes_nothing(subject, golden, inputs)
             _check_truth_decides(subject, call, inputs)
     except operators.UnknownOperator:
@@ -110,11 +113,12 @@ def _check_size(counts: Iterable[int], most: int) -> None:
         raise Unrecordable(objections.TOO_LARGE, f"it makes a tensor of over {most:,} elements")
 
 
-def _admit(inputs: Mapping[str, Input], most_elements: int, trace: Trace) -> None:
+def _admit(inputs: Mapping[str, Input], most_elements: int, admitted: list[Trace], trace: Trace) -> None:
     _check_size((length for _, length in trace.storages.values()), most_elements)
     needs_finite = any(step.name in aten.NEED_FINITE_INPUTS for step in trace.steps)
     if needs_finite and not all(_is_finite(given.values) for given in inputs.values()):
         raise Unrecordable(objections.UNDEFINED, "PyTorch promises nothing of linear algebra on NaN or infinity")
+    admitted.append(trace)
 
 
 def _is_finite(values: Array) -> bool:

@@ -17,6 +17,7 @@ from goldens.execution.deriving.noise import Noise, slabs
 from goldens.execution.deriving.step_errors import StepErrors, inexact_results
 from goldens.execution.deriving.storing import median_size
 from goldens.execution.tensors import dtype_name, from_array, is_inexact
+from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import RERUN_ERRORS, Arguments, Rerun, run_step, working
 from goldens.execution.tracing.trace import Ref, Step, bits, inexact_steps, upstream_of
 
@@ -52,8 +53,10 @@ class Calibration:
         return DOUBLE_UNIT if min(map(bits, self.rounded_dtypes(name))) == 64 else SINGLE_UNIT
 
     def rounded_dtypes(self, name: str) -> list[torch.dtype]:
-        results = (ref.dtype for step in inexact_steps(self.evidence.steps_behind(name)) for ref in step.results)
-        return [self.refs[name].dtype, *filter(is_inexact, results)]
+        steps = list(inexact_steps(self.evidence.steps_behind(name)))
+        results = (ref.dtype for step in steps for ref in step.results)
+        inside = (torch.float32 for step in steps if _is_single_into_out(step))
+        return [self.refs[name].dtype, *filter(is_inexact, results), *inside]
 
     def jump(self, name: str, share: float) -> Jump | None:
         can_flip = any(can_jump(self.trace, step) for step in self.evidence.steps_behind(name))
@@ -150,6 +153,14 @@ class Calibration:
             return value
         moved = self.noise.added(value, sizes, _most_error(value))
         return value.copy_(moved) if name in errors.step.written else moved
+
+
+def _is_single_into_out(step: Step) -> bool:
+    """An elementwise op computes in its inputs' dtype, and only then casts to that of `out=`."""
+    if not step.destinations or not step.rounds or not step.is_elementwise:
+        return False
+    widths = [bits(ref.dtype) for ref in step.inputs if is_inexact(ref.dtype)]
+    return max(widths) < 64 if widths else step.name not in aten.CORRECTLY_ROUNDED  # those stay in integers
 
 
 def _most_error(tensor: torch.Tensor) -> float:

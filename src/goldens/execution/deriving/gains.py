@@ -23,9 +23,16 @@ _PROBED_ROWS, _PROBED_TERMS = 256, 1 << 20  # they bound the time that it takes
 def gain(step: Step, args: Arguments, length: int) -> float:
     if step.name in aten.RUNNING_PRODUCTS:  # a move of each factor stands for that factor's rounding
         return _by_repeats(args, length) / summing.FEWEST_DEVIATIONS
+    if step.name in aten.RECURRENCES:
+        return max(1.0, summing.FEWEST_DEVIATIONS * math.sqrt(_highest_degree(args)) / SPREADS)
     known = _summands(step, args) if length > _SHORT else None
     deviations = _by_repeats(args, length) if known is None else _probed(step, known)
     return max(1.0, deviations * math.sqrt(length) / SPREADS)
+
+
+def _highest_degree(args: Arguments) -> float:
+    degrees = to_array(torch.as_tensor(args["n"]).double().nan_to_num(0, 0, 0))
+    return float(degrees.max(initial=0))
 
 
 def may_drift(length: int, step_gain: float) -> bool:

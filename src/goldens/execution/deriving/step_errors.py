@@ -30,6 +30,8 @@ _GAMMA_TERMS = 8  # the size of the terms that cancel at the roots of lgamma, in
 _ARGUMENT_TO_FLOOR = 2.0**15  # k·u times this is 3%: near a root, the result keeps its leading digits. Tuned.
 _OPAQUE_TO_FLOOR = 2.0**10  # and this is 0.1%. Tuned.
 _PIXELS_PER_GAIN = 5  # a coordinate is rounded at the size of the image's side, and moves a weight that much. Tuned.
+_TINY_GROUP = 3  # elements: once centred and scaled, they have one degree of freedom or none
+_FOLDED_ROUNDINGS = 2  # of x·a and of mean·a
 _MOST_SQUARE_TO_VARIANCE = 1e30  # for a variance of zero
 
 
@@ -117,10 +119,12 @@ class StepErrors:
             yield from self._of_addition(args, result)
         elif step.name in aten.SOFTMAXES:
             yield Size(lambda y, x, top: y * _of_logit(x, top), (result, *_logits(step, args)))
-        elif step.name == "_log_softmax":
+        elif step.name in aten.LOG_SOFTMAXES and args["self"].dtype != torch.bool:
             yield Size(lambda x, top: _of_logit(x, top) + self.gain, _logits(step, args))
         elif step.name in ("logsumexp", "logcumsumexp"):
             yield absolute(self.gain + _PLAIN_LOGIT)
+        elif step.name in aten.NORMALISATIONS and 1 < self.length <= _TINY_GROUP and self.mean is not None:
+            yield from self._of_folded_mean(args, result)
         elif step.name in aten.RANGES:
             yield from _of_range(step, result)
         elif self.is_approximated:
@@ -144,6 +148,14 @@ class StepErrors:
         of_mean = self.deviation + root * self.mean_deviations / SPREADS
         operands = values, self.mean.to(values.dtype), of_mean.to(values.dtype.to_real())
         return [Size(lambda x, mean, of_mean: x.abs() + self.gain * (x - mean).abs() + of_mean, operands)]
+
+    def _of_folded_mean(self, args: Arguments, result: torch.Tensor) -> Iterator[Size]:
+        """A kernel may compute x·a − mean·a. Moved inputs stand for that error, except in a tiny group."""
+        assert self.mean is not None and self.deviation is not None
+        if result.shape == args["input"].shape:  # and not a saved statistic
+            weight = 1.0 if args.get("weight") is None else float(args["weight"].abs().nan_to_num(0, 0).max())
+            scale = weight / (self.deviation**2 + max(self.step.arg("eps"), 0)).sqrt()
+            yield absolute(self.mean.abs() * scale * _FOLDED_ROUNDINGS / SPREADS)
 
     def _of_addition(self, args: Arguments, result: torch.Tensor) -> Iterator[Size]:
         step, alpha = self.step, self.step.arg("alpha")

@@ -120,6 +120,7 @@ FADING = _names("sigmoid silu softplus mish gelu log_sigmoid_forward erfc")
 ADDITIONS = _names("add sub rsub")
 LINEAR = ADDITIONS | SUMS | PRODUCTS | _names("mul div addcmul addcdiv")
 SOFTMAXES = _names("_softmax _safe_softmax")
+LOG_SOFTMAXES = _names("_log_softmax log_softmax")  # the second is the step of a call with `out=`
 NORMS = _names("linalg_vector_norm norm")
 DISTANCES = _names("mse_loss smooth_l1_loss huber_loss dist")  # of the difference of two tensors
 LOSSES = DISTANCES | _names("binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss")
@@ -135,6 +136,12 @@ KEEP_THEIR_INPUTS = (
     )
 )
 RUNNING_PRODUCTS = _names("prod cumprod")
+# Each takes as many steps as its degree, `n`.
+RECURRENCES = frozenset(
+    [f"special_{kind}chebyshev_polynomial_{letter}" for kind in ("", "shifted_") for letter in "tuvw"]
+    + [f"special_{it}" for it in ("hermite_polynomial_h", "hermite_polynomial_he", "laguerre_polynomial_l")]
+    + ["special_legendre_polynomial_p"]
+)
 RANGES = _names("arange linspace logspace")
 # Their error is relative to the whole matrix, even for an element that is small.
 NORMWISE = _names(

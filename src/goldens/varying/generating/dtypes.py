@@ -21,6 +21,7 @@ USUAL = {
     "int16": 0.2,
     **dict.fromkeys(("complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"), 0.008),
 }
+_WIDEST = "float64"
 _DIVISORS = (1, 9)
 _INDEX_DTYPES = ("int64", "int32", "uint8", "bool")
 
@@ -57,11 +58,21 @@ def divisors_of(seed: Draft, referee: Referee) -> list[Place]:
 
 def mixtures(draft: Draft, scene: Context) -> Iterator[Variation]:
     for place, operand in draft.inputs.items() if len(draft.inputs) > 1 else ():
+        if not operand.is_index and _is_cast_by_accident(draft, place, scene.referee):
+            continue
         for dtype in _INDEX_DTYPES if operand.is_index else scene.dtypes:
             if dtype != operand.dtype and not operand.is_fixed:
                 family = "other index type" if operand.is_index else f"mixed with {_category(dtype)}"
                 apply = partial(_one_in, draft, place, dtype)
                 yield Variation("dtype", family, dtype, position_of(place), apply, USUAL.get(dtype, 1.0))
+
+
+def _is_cast_by_accident(draft: Draft, place: Place, referee: Referee) -> bool:
+    """An optional operand, such as a bias, that one CPU kernel takes in any dtype without promoting. Others raise."""
+    if not referee.accepts(draft.changed({place: None})):
+        return False
+    results = referee.outline(_one_in(draft, place, _WIDEST)).results
+    return bool(results) and results == referee.outline(draft).results
 
 
 def _category(dtype: str) -> str:
