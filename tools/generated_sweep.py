@@ -24,7 +24,7 @@ def wrong_among(label, found):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--op", action="append", default=[], help="as for generate (repeatable); default all")
-    parser.add_argument("--limit", type=int, default=60, help="cases for each op (default 60)")
+    parser.add_argument("--limit", type=int, default=40, help="cases for each op (default 40)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--compiled", type=int, default=0, metavar="N", help="replay so many of them compiled")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work here, and reuse the store that is here")

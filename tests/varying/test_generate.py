@@ -181,6 +181,16 @@ op = "torch.unbind"
 args = [{ shape = [3], dtype = "float32", uniform = [-9, 9] }]
 
 [[case]]
+name = "channels"
+op = "torch.native_batch_norm"
+matrix = { size = [2, 3, 4] }
+args = [
+  { shape = [9, "$size"], dtype = "float32", uniform = [-9, 9] },
+  { shape = ["$size"], dtype = "float32", uniform = [1, 2] },
+  { none = true }, { none = true }, { none = true }, true, 0.1, 0.001,
+]
+
+[[case]]
 name = "norm"
 op = "F.group_norm"
 args = [{ shape = [9, 6, 3], dtype = "float32", uniform = [-9, 9] }, 2, { shape = [6], dtype = "float32", uniform = [1, 2] }]
@@ -200,6 +210,16 @@ def test_it_keeps_clear_of_what_only_one_cpu_kernel_takes_or_gives(empty):
     empty.suite("s.toml", UNCHECKED)
     empty.run("generate", "--suite=a", "--from=s/remainder", "--from=s/unbind", "--dtype=int32", "--limit=25", "-j1")
     assert tags(empty, "a/remainder.*")["size:grid"] and not tags(empty, "a/unbind.*")["size:grid"]
-    flags = "--from=s/norm", "--from=s/conv", "--dtype=bfloat16,float32", "--limit=120", "--all", "-j2"
+    flags = (
+        "--from=s/norm",
+        "--from=s/conv",
+        "--from=s/channels*",
+        "--dtype=bfloat16,float32",
+        "--limit=120",
+        "--all",
+        "-j2",
+    )
     assert "depends on where a kernel's values overflow" in empty.run("generate", "--suite=b", *flags).out
+    axes = {tag.partition(":")[0] for tag in tags(empty, "b/native_batch_norm.*") if ".shape[" in tag}
+    assert axes == {"args[0].shape[0]", "args[0].shape[-1]"}
     assert not tags(empty, "b/*conv1d.*")["dtype:mixed-with-float"]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 from goldens.model.signatures import Kind, Parameter
@@ -93,7 +93,11 @@ def _choices(draft: Draft, key: Key, parameter: Parameter, scene: Context) -> It
         yield from ((it if isinstance(it, str) else "as sampled", it) for it in scene.seen.get(parameter.name, ()))
         if key in draft.arguments and key != 0:
             yield "none", None
-        if kind == "number" and old is not None and (tensor := _as_tensor(old, main_dtype(draft))):
+        # Elsewhere torch reads the tensor's number on the host, and runs the same kernel.
+        takes_tensor = any(
+            it.name == parameter.name and it.kind == "tensor" for it in chain(*scene.signature.overloads)
+        )
+        if kind == "number" and takes_tensor and old is not None and (tensor := _as_tensor(old, main_dtype(draft))):
             yield "as a tensor", tensor
 
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from goldens.model import objections
 from goldens.model.tasks import Tried
 from goldens.varying.draft import Draft
-from goldens.varying.generating import arguments, dtypes, forms, layouts, sizes, values
+from goldens.varying.generating import agreements, arguments, dtypes, forms, layouts, sizes, values
 from goldens.varying.generating.covering import Coverage
 from goldens.varying.generating.variation import Context, Variation
 from goldens.varying.roles import main_dtype
@@ -56,13 +56,18 @@ class Composer:
             return False
         if not (random.random() < _SIZE_CHANCE and self._vary(sizes.of_axes)):
             roomy = sizes.roomy(self.draft, scene)
-            self.draft = roomy if scene.referee.accepts(roomy) else self.draft
+            self.draft = self.draft if self._outline(roomy).kind else roomy
         for stage in _STAGES:
             if stage.is_for_each:
                 self._vary_each(stage)
             elif random.random() < stage.chance:
                 self._vary(stage.options)
         return True
+
+    def _outline(self, draft: Draft) -> Tried:
+        if not agreements.hold(self._scene.start.agreements, draft):
+            return Tried(objections.UNDEFINED, "two axes differ that are equal in every sample")
+        return self._scene.referee.outline(draft)
 
     def _vary_each(self, stage: _Stage) -> None:
         chances: dict[str, float] = {}
@@ -79,7 +84,7 @@ class Composer:
             if not (variation := self._coverage.best(options, self.chosen)):
                 break
             varied = variation.apply()
-            if not (tried := self._scene.referee.outline(varied)).kind:
+            if not (tried := self._outline(varied)).kind:
                 self.draft = varied
                 self.chosen.append(variation)
                 return True

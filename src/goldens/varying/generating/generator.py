@@ -14,7 +14,7 @@ from goldens.model.signatures import Signature
 from goldens.model.tasks import Tried
 from goldens.varying import axes, freedom
 from goldens.varying.draft import Draft
-from goldens.varying.generating import dtypes, seeds, sizes
+from goldens.varying.generating import agreements, dtypes, seeds, sizes
 from goldens.varying.generating.composer import Composer
 from goldens.varying.generating.covering import Coverage
 from goldens.varying.generating.variation import Context, Seed, Variation
@@ -59,6 +59,7 @@ class Generator:
         self._seeds: list[Draft] = []
         self._starts: dict[int, Seed] = {}
         self._seen: dict[str, list[Any]] = defaultdict(list)
+        self._agreements: set[agreements.Agreement] = set()
         self._too_long: dict[str, int] = {}
         self._yield = Yield()
 
@@ -68,6 +69,7 @@ class Generator:
         except Unrecordable as error:
             self._yield.leave_out(Tried(error.kind, str(error)))
             return self._yield
+        self._agreements = agreements.in_samples(calls)
         for candidates in seeds.seeds_among(calls):
             self._sow(candidates)
         made, hashes, in_vain = self._yield.cases, set(), 0
@@ -98,12 +100,16 @@ class Generator:
 
     def _start(self, number: int) -> Seed:
         if number not in self._starts:
-            draft = self._seeds[number]
-            parameters = parameters_of(draft, self._referee.signature(draft.op))
-            groups = axes.find_groups(draft, parameters, self._referee.accepts)
-            smallest = sizes.smallest_sizes(draft, groups, self._referee)
-            self._starts[number] = Seed(draft, parameters, groups, smallest, dtypes.divisors_of(draft, self._referee))
+            self._starts[number] = self._studied(self._seeds[number])
         return self._starts[number]
+
+    def _studied(self, seed: Draft) -> Seed:
+        referee = self._referee
+        parameters = parameters_of(seed, referee.signature(seed.op))
+        unchecked = agreements.unchecked(seed, self._agreements, referee.accepts)
+        groups = axes.find_groups(seed, parameters, lambda it: agreements.hold(unchecked, it) and referee.accepts(it))
+        smallest = sizes.smallest_sizes(seed, groups, referee)
+        return Seed(seed, parameters, groups, smallest, dtypes.divisors_of(seed, referee), unchecked)
 
     def _try_one(self) -> Made | None:
         seed = self._choose_seed()

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from goldens.model.signatures import Parameter, Signature
 from goldens.varying.axes import Group
 from goldens.varying.draft import Draft, Key, Place
+from goldens.varying.generating.agreements import Agreement
 from goldens.varying.referee import Referee
 
 
@@ -36,6 +37,7 @@ class Seed:
     groups: list[Group]
     smallest: dict[Group, list[int]]  # sizes that each group can go down to, in falling order
     divisors: list[Place]  # the operands in which the CPU takes no integer zero
+    agreements: list[Agreement]  # that the CPU does not check
 
 
 @dataclass
