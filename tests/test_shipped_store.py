@@ -1,3 +1,4 @@
+import itertools
 import json
 from collections import Counter
 
@@ -6,13 +7,20 @@ import hdf5plugin  # noqa: F401
 import numpy as np
 import pytest
 import xxhash
-from workspace import SCALAR_KERNELS, SHIPPED, STAND_IN, snapshot
+from workspace import SCALAR_KERNELS, SHIPPED, STAND_IN, TESTS, snapshot
 
 import goldens
 
 pytestmark = pytest.mark.slow
 
 FROM_SHIPPED = ("--store", SHIPPED)
+REPORTED_BUGS = {
+    "torch.addmm": ["addmm_expanded_bias", "addmm_empty_inner", "addmm_reads_unused_bias"],
+    "torch.argsort": ["argsort_rounds_keys"],
+    "torch.cummin": ["cummin_skips_nan"],
+    "torch.fill_": ["fill_unaligned_bytes"],
+    "torch.sum": ["sum_saturates", "sum_rows_in_half"],
+}
 
 
 def test_has_the_core_and_edge_cases_within_its_size(empty):
@@ -43,9 +51,19 @@ def test_core_passes_in_both_modes_and_leaves_the_store_alone(empty):
     assert snapshot(SHIPPED) == before
 
 
-def test_edge_passes_eagerly_with_other_cpu_kernels(empty):
-    done = empty.replay(*FROM_SHIPPED, "--tag", "edge", env=SCALAR_KERNELS)
+@pytest.mark.parametrize("chosen", ["--tag=edge", "corners"])
+def test_the_small_cases_pass_eagerly_with_other_cpu_kernels(empty, chosen):
+    done = empty.replay(*FROM_SHIPPED, chosen, env=SCALAR_KERNELS)
     assert {result["status"] for result in done.results} == {"pass"}
+
+
+def test_the_corners_catch_the_reported_bugs_of_the_shipped_ops(empty):
+    # A replay takes one kernel for each op.
+    for kernels in itertools.zip_longest(*REPORTED_BUGS.values()):
+        planted = {op: kernel for op, kernel in zip(REPORTED_BUGS, kernels, strict=True) if kernel}
+        flags = [f"--impl={op}={TESTS}/inputs/kernel_bugs.py:{kernel}" for op, kernel in planted.items()]
+        done = empty.replay(*FROM_SHIPPED, "corners", *flags, code=1)
+        assert {it["op"] for it in done.results if it["status"] == "fail"} == set(planted), planted
 
 
 def test_known_inductor_bugs_are_still_bugs(empty):

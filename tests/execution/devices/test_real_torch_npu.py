@@ -136,7 +136,7 @@ def test_the_shipped_cases_pass_or_are_excused_and_reach_their_kernels(node):
         launched[result["op"]].update(result.get("launched", ()))
     legacy = {it["case"] for it in done.results if it["traits"].get("format") == "NC1HWC0"} | {"addmm/split_k"}
     assert by_status["fail"] | by_status["error"] == legacy and len(legacy) == 33
-    assert (len(by_status["pass"]), len(by_status["skip"])) == (515, 20)
+    assert (len(by_status["pass"]), len(by_status["skip"])) == (837, 20)
     assert [op for op, kernel in KERNELS.items() if kernel not in launched[op]] == []
     assert {"sum/bad_dim", "addmm/mismatch[size=inner]", "fill/overflow", "argsort/bad_dim"} <= by_status["pass"]
 
