@@ -103,3 +103,20 @@ def test_rare_forms_are_fair_to_other_kernels_and_still_sharp(empty):
     assert set(empty.replay("s/wider_out*", empty.impl("torch.exp", next_float)).statuses().values()) == {"pass"}
     wrong = empty.impl("torch.exp", exp.format("x.exp() * 1.0001"))
     assert set(empty.replay("s/wider_out*", wrong, code=1).statuses().values()) == {"fail"}
+
+
+SUM_IN_HALF = """
+[[case]]
+name = "c"
+op = "torch.sum"
+args = [{ shape = [5000, 3], dtype = "float32", uniform = [-8, 6] }, 1]
+kwargs = { dtype = { dtype = "float16" } }
+"""
+
+
+def test_a_sum_may_skip_the_cast_of_its_input_but_not_truncate_its_result(empty):
+    empty.recorded("s.toml", SUM_IN_HALF)
+    kernel = "def kernel(x, dim, dtype):\n    return {}.to(dtype)"
+    assert empty.replay(empty.impl("torch.sum", kernel.format("x.sum(dim)"))).statuses() == {"c": "pass"}
+    truncated = kernel.format("(x.sum(dim).view(torch.int32) & -8192).view(torch.float32)")
+    assert empty.replay(empty.impl("torch.sum", truncated), code=1).statuses() == {"c": "fail"}

@@ -86,10 +86,10 @@ def with_native_overflows(expected: Budgeted, native: Array) -> Array:
     return np.where(np.isfinite(native) == np.isfinite(centre), centre, native)
 
 
-def add_sides(expected: TwoSided, alternatives: Iterable[Array]) -> None:
+def add_sides(expected: TwoSided, alternatives: Iterable[Array], however_near: bool) -> None:
     sides = OtherSides(expected)
     for values in alternatives:
-        sides.consider(values)
+        sides.consider(values, however_near)
     sides.keep()
 
 
@@ -101,10 +101,13 @@ class OtherSides:
         self._expected = expected
         self._failing: list[tuple[Array, Array]] = []  # of each alternative: flat indices, and the values there
 
-    def consider(self, alternative: Array) -> None:
+    def consider(self, alternative: Array, however_near: bool = False) -> None:
         values = _comparable(self._expected, alternative)
-        if (outside := np.flatnonzero(is_outside(self._expected, values))).size:
-            self._failing.append((outside, values.reshape(-1)[outside]))
+        is_side = is_outside(self._expected, values)
+        if however_near:
+            is_side |= np.isfinite(values) & (values != _centre(self._expected))
+        if (at := np.flatnonzero(is_side)).size:
+            self._failing.append((at, values.reshape(-1)[at]))
 
     def keep(self) -> None:
         if not self._failing:

@@ -84,7 +84,8 @@ def _record(evidence: Evidence, name: str, step: Step, origins: Array) -> Sum:
     also_right = list(map(placed, found.also_right))
     if step.arg("alpha") == 0:  # eager PyTorch itself lets the NaN through in half precision
         also_right.append(sides.with_native_overflows(record, evidence.natives[name]))
-    sides.add_sides(record, also_right)
+    # A half's budget is little more than its rounding, so a sum inside it may still round to a number outside.
+    sides.add_sides(record, also_right, however_near=is_half(ref.dtype))
     return record
 
 
