@@ -26,8 +26,8 @@ def results(run_file):
         return [line for line in map(json.loads, file) if line["type"] == "result"]
 
 
-def replay(store, run_file, *arguments, env=None):
-    goldens("replay", "--store", store, "--out", run_file, *arguments, allow=(0, 1), env=env)
+def replay(store, run_file, *arguments, env=None, allow=(0, 1)):
+    goldens("replay", "--store", store, "--out", run_file, *arguments, allow=allow, env=env)
     return results(run_file)
 
 

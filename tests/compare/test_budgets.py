@@ -82,6 +82,22 @@ args = [{ shape = [2, 20000, 2], dtype = "float32", uniform = [-8.5, 8.5] }]
 kwargs = { weight = { shape = [20000], dtype = "float32", uniform = [3, 4.5] } }
 
 [[case]]
+name = "groups_of_one"
+op = "torch.batch_norm"
+args = [
+  { shape = [1, 70001, 1], dtype = "float32", uniform = [0, 8] },
+  { shape = [70001], dtype = "float32", uniform = [-8, -2] },
+  { shape = [70001], dtype = "float32", uniform = [-8, 3.5] },
+  { none = true }, { none = true }, true, 0.5, 2.0, false,
+]
+
+[[case]]
+name = "narrow_bins"
+op = "torch.histogramdd"
+args = [{ shape = [96, 2], dtype = "float32", uniform = [-1, 1] }, [1, 1025]]
+kwargs = { density = true }
+
+[[case]]
 name = "high_degree"
 op = "torch.special.hermite_polynomial_h"
 args = [5.106744766235352, { shape = [400], dtype = "float64", uniform = [100, 250] }]
@@ -97,7 +113,7 @@ kwargs = { out = { shape = [200], dtype = "float64", constant = 50 } }
 
 def test_rare_forms_are_fair_to_other_kernels_and_still_sharp(empty):
     empty.recorded("s.toml", RARE_FORMS)
-    assert Counter(empty.replay(env=SCALAR_KERNELS).statuses().values()) == {"pass": 5}
+    assert Counter(empty.replay(env=SCALAR_KERNELS).statuses().values()) == {"pass": 7}
     exp = "def kernel(x, out):\n    return out.copy_({})"
     next_float = exp.format("x.exp().nextafter(x.exp() * 2)")
     assert set(empty.replay("s/wider_out*", empty.impl("torch.exp", next_float)).statuses().values()) == {"pass"}

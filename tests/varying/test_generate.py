@@ -223,3 +223,18 @@ def test_it_keeps_clear_of_what_only_one_cpu_kernel_takes_or_gives(empty):
     axes = {tag.partition(":")[0] for tag in tags(empty, "b/native_batch_norm.*") if ".shape[" in tag}
     assert axes == {"args[0].shape[0]", "args[0].shape[-1]"}
     assert not tags(empty, "b/*conv1d.*")["dtype:mixed-with-float"]
+
+
+PADDED = """
+[[case]]
+name = "conv"
+op = "F.conv1d"
+args = [{ shape = [2, 3, 9], dtype = "float32", uniform = [-1, 1] }, { shape = [4, 3, 3], dtype = "float32", uniform = [-1, 1] }]
+kwargs = { padding = 2 }
+"""
+
+
+def test_no_weight_that_is_not_finite_meets_a_convolutions_padding(empty):
+    empty.suite("s.toml", PADDED)
+    done = empty.run("generate", "--suite=a", "--from=s", "--dtype=float32", "--limit=60", "--all", "-j1")
+    assert "a kernel may skip the padding" in done.out

@@ -22,7 +22,7 @@ from goldens.execution.devices.cpu import Cpu
 from goldens.execution.native_run import NativeRun
 from goldens.execution.tensors import dtype_name, to_array
 from goldens.execution.tracing import aten
-from goldens.execution.tracing.trace import Trace
+from goldens.execution.tracing.trace import Step, Trace
 from goldens.model import objections
 from goldens.model.case import Call
 from goldens.model.golden import OWN_RESULT_FAILS, Expectation, GoldenMeta
@@ -118,7 +118,17 @@ def _admit(inputs: Mapping[str, Input], most_elements: int, admitted: list[Trace
     needs_finite = any(step.name in aten.NEED_FINITE_INPUTS for step in trace.steps)
     if needs_finite and not all(_is_finite(given.values) for given in inputs.values()):
         raise Unrecordable(objections.UNDEFINED, "PyTorch promises nothing of linear algebra on NaN or infinity")
+    if any(_pads_against_infinity(step, trace) for step in trace.steps):
+        raise Unrecordable(objections.UNDEFINED, "a kernel may skip the padding, or multiply it by NaN or infinity")
     admitted.append(trace)
+
+
+def _pads_against_infinity(step: Step, trace: Trace) -> bool:
+    """A transposed convolution may be computed with zeros around and between its inputs."""
+    if step.name != "convolution" or not (any(step.args["padding"]) or step.args["transposed"]):
+        return False
+    weights = trace.leaves.get(step.args["weight"].storage)
+    return weights is not None and not bool(weights.isfinite().all())
 
 
 def _is_finite(values: Array) -> bool:

@@ -32,6 +32,7 @@ _OPAQUE_TO_FLOOR = 2.0**10  # and this is 0.1%. Tuned.
 _PIXELS_PER_GAIN = 5  # a coordinate is rounded at the size of the image's side, and moves a weight that much. Tuned.
 _TINY_GROUP = 3  # elements: once centred and scaled, they have one degree of freedom or none
 _FOLDED_ROUNDINGS = 2  # of x·a and of mean·a
+_EDGE_ROUNDINGS = 4  # a bin has two edges, and each is start + i·step
 _MOST_SQUARE_TO_VARIANCE = 1e30  # for a variance of zero
 
 
@@ -123,10 +124,12 @@ class StepErrors:
             yield Size(lambda x, top: _of_logit(x, top) + self.gain, _logits(step, args))
         elif step.name in ("logsumexp", "logcumsumexp"):
             yield absolute(self.gain + _PLAIN_LOGIT)
-        elif step.name in aten.NORMALISATIONS and 1 < self.length <= _TINY_GROUP and self.mean is not None:
+        elif step.name in aten.NORMALISATIONS and self.length <= _TINY_GROUP and self.mean is not None:
             yield from self._of_folded_mean(args, result)
         elif step.name in aten.RANGES:
             yield from _of_range(step, result)
+        elif step.name in aten.HISTOGRAMS and step.arg("density") and not has_given_edges(step):
+            yield from _of_density(step, args, result)
         elif self.is_approximated:
             yield self._of_approximation(args, result)
 
@@ -215,6 +218,19 @@ def _of_range(step: Step, result: torch.Tensor) -> Iterator[Size]:
         yield relative(result, float(result.abs().log().abs().nan_to_num(0, 0).max()))  # its exponent is rounded
     elif result.is_complex() or result.min() < 0 < result.max():  # start + i·step cancels
         yield absolute(result.abs().max())
+
+
+def _of_density(step: Step, args: Arguments, result: torch.Tensor) -> Iterator[Size]:
+    """A count is divided by its bin's width, which is the difference of two rounded edges."""
+    bins = torch.tensor(list(flat(step.arg("bins"))))
+    if result.numel() != bins.prod() or not args["self"].numel():  # it is the edges, or there is nothing to count
+        return
+    if step.arg("range"):
+        low, high = torch.tensor(step.arg("range"), dtype=torch.float64).reshape(-1, 2).T
+    else:
+        low, high = args["self"].reshape(-1, len(bins)).aminmax(dim=0)
+    edges_to_widths = (bins * torch.maximum(low.abs(), high.abs()) / (high - low)).nan_to_num(0, 0)
+    yield relative(result, float(edges_to_widths.sum()) * _EDGE_ROUNDINGS / SPREADS)
 
 
 def _root_mean_square_of_matrices(values: torch.Tensor) -> torch.Tensor:

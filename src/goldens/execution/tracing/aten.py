@@ -85,6 +85,7 @@ USES_MATRIX_UNIT = PRODUCTS | _names(
     """addbmm convolution convolution_backward _convolution conv_tbc _trilinear _addmm_activation mkldnn_rnn_layer
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward"""
 )
+HISTOGRAMS = _names("histogram _histogramdd_from_bin_cts")
 VARIANCES = _names("var std var_mean std_mean")
 NORMALISATIONS = _names("native_layer_norm native_group_norm native_batch_norm _native_batch_norm_legit")
 
