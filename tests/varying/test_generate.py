@@ -164,6 +164,28 @@ def test_a_layout_that_the_cpu_itself_gets_wrong_is_no_case(empty):
     assert Counter(empty.replay("g", right).statuses().values()) == {"pass": 60}
 
 
+GROUP_NORM = """
+[[case]]
+name = "norm"
+op = "torch.native_group_norm"
+args = [
+  { shape = [4, 6, 3], dtype = "float32", uniform = [-9, 9] },
+  { shape = [6], dtype = "float32", uniform = [1, 2] },
+  { shape = [6], dtype = "float32", uniform = [1, 2] },
+  4, 6, 3, 2, 0.001,
+]
+"""
+
+
+def test_a_call_that_the_cpu_reads_past_is_no_case(empty):
+    """This kernel takes an expanded weight for a contiguous one."""
+    empty.suite("s.toml", GROUP_NORM)
+    done = empty.run("generate", "--suite=g", "--from=s", "--limit=30", "--dtype=float32", "--all", "-j1")
+    assert "left out, the CPU reads past its input" in done.out
+    empty.run("record", "g", "-j1")
+    assert Counter(empty.replay("g").statuses().values()) == {"pass": 30}
+
+
 def test_it_does_not_replace_the_suite_that_it_starts_from(small):
     assert "would be lost" in small.run("generate", "--suite=small", "--force", "--from=small", code=2).text
     assert len(small.listed("small")) == 4

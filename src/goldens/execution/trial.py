@@ -17,7 +17,7 @@ from goldens.compare import blindness
 from goldens.compare.call import Golden, Observed, by_truth, judge_tensors, owner_of
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError, Unrecordable, describe
-from goldens.execution import calls, host_memory, operators, overflows, recorder
+from goldens.execution import calls, host_memory, operators, overflows, overreads, recorder
 from goldens.execution.devices.cpu import Cpu
 from goldens.execution.native_run import NativeRun
 from goldens.execution.tensors import dtype_name, to_array
@@ -55,6 +55,8 @@ def try_call(task: TrialTask) -> Tried:
         _check_size((math.prod(shape) for _, shape in results), task.most_elements)
         if len(results) * _ELEMENTS_FOR_A_RESULT > task.most_elements:
             raise Unrecordable(objections.TOO_LARGE, f"it returns {len(results):,} tensors")
+        if task.vets and not call.raises:
+            overreads.check(subject, call, inputs)  # first, since any other check of such a call goes by chance
         if task.vets or call.raises:
             traces: list[Trace] = []
             admit = partial(_admit, inputs, task.most_elements, traces)

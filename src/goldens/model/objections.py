@@ -9,6 +9,7 @@ UNRECORDABLE = "cannot be recorded"
 UNDEFINED = "undefined"
 BLIND = "blind"
 BY_LAYOUT = "the CPU's result depends on the layout"
+OVERREADS = "the CPU reads past its input"
 CPU_FAILS = "the CPU fails its golden"
 
 COST_A_WORKER = (KILLS, TOO_SLOW)
