@@ -186,6 +186,34 @@ def test_a_call_that_the_cpu_reads_past_is_no_case(empty):
     assert Counter(empty.replay("g").statuses().values()) == {"pass": 30}
 
 
+POOL_OP = "torch.ops.aten.max_pool2d_with_indices_backward.default"
+POOL_BACKWARD = f"""
+[[case]]
+name = "pool"
+op = "{POOL_OP}"
+args = [
+  {{ shape = [2, 1, 1, 2], dtype = "float32", uniform = [1, 2] }},
+  {{ shape = [2, 1, 3, 6], dtype = "float32", uniform = [1, 2] }},
+  3, 3, 0, 1, false,
+  {{ shape = [2, 1, 1, 2], dtype = "int64", integers = [12, 18] }},
+]
+"""
+
+
+def test_an_index_that_the_cpu_trusts_stays_inside_its_tensor(empty):
+    """This kernel writes wherever an index into the plane points."""
+    empty.suite("s.toml", POOL_BACKWARD)
+    done = empty.run("generate", "--suite=g", "--from=s", "--limit=60", "--dtype=float32", "--all", "-j1")
+    assert "kills the CPU kernel" not in done.out
+    empty.run("record", "g", "-j1")
+    checking = f"""
+        def kernel(grad, x, *args, **kwargs):
+            assert ((args[-1] >= 0) & (args[-1] < x.shape[-2] * x.shape[-1])).all()
+            return {POOL_OP}(grad, x, *args, **kwargs)
+        """
+    assert Counter(empty.replay("g", empty.impl(POOL_OP, checking)).statuses().values()) == {"pass": 60}
+
+
 def test_it_does_not_replace_the_suite_that_it_starts_from(small):
     assert "would be lost" in small.run("generate", "--suite=small", "--force", "--from=small", code=2).text
     assert len(small.listed("small")) == 4

@@ -43,7 +43,7 @@ def resized(draft: Draft, group: Group, size: int, kept: Array | None = None, mo
         changes[place] = size if axis is None else changes.get(place, draft.at(place)).resized(axis, size, kept)
     is_of_data = any(axis is None or not draft.operands[place].is_index for place, axis in group)
     for place, operand in draft.inputs.items() if moves_indices and is_of_data and size < old else ():
-        if operand.is_index and operand.dtype != "bool" and _highest(operand) < old:
+        if operand.points and (_highest(operand) < old or operand.is_unchecked):
             changes[place] = _pointing_into(changes.get(place, operand), np.arange(size) if kept is None else kept)
     return draft.changed(changes)
 

@@ -41,9 +41,15 @@ class Operand:
     structure: str = ""  # what its values are made to have
     is_index: bool = False  # its dtype stays when the call's changes, and its values may point into another operand
     is_fixed: bool = False  # only its layout may change
+    is_unchecked: bool = False  # an index that the CPU trusts, so it must never point further than the sample's did
     twin: str = ""  # the position of the operand that it is the very same view as
     shares: str = ""  # the position of the operand whose storage it is another view of
     options: Mapping[str, Any] = field(default_factory=dict)  # a case file's other keys, such as `host`
+
+    @property
+    def points(self) -> bool:
+        """Whether it is an index, and no mask."""
+        return self.is_index and self.dtype != "bool"
 
     @property
     def count(self) -> int:

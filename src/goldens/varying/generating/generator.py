@@ -14,7 +14,7 @@ from goldens.model.signatures import Signature
 from goldens.model.tasks import Tried
 from goldens.varying import axes, freedom
 from goldens.varying.draft import Draft
-from goldens.varying.generating import agreements, dtypes, seeds, sizes
+from goldens.varying.generating import agreements, bounds, dtypes, seeds, sizes
 from goldens.varying.generating.composer import Composer
 from goldens.varying.generating.covering import Coverage
 from goldens.varying.generating.variation import Context, Seed, Variation
@@ -72,6 +72,7 @@ class Generator:
         self._agreements = agreements.in_samples(calls)
         for candidates in seeds.seeds_among(calls):
             self._sow(candidates)
+        self._seeds = bounds.marked(self._seeds, self._referee)
         made, hashes, in_vain = self._yield.cases, set(), 0
         for _ in range(_TRIES_FOR_A_CASE * limit + _MOST_TRIES_IN_VAIN if self._seeds else 0):
             case = self._try_one()

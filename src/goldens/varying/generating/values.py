@@ -26,11 +26,11 @@ _MOST_LITERAL = 20_000  # elements of an operand whose values no recipe gives, s
 
 
 def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
-    free = {place: it for place, it in draft.inputs.items() if it.count and not it.is_fixed}
-    data = {place: it for place, it in free.items() if not _points(it) and not isinstance(it.fill, Drawn)}
+    free = {place: it for place, it in draft.inputs.items() if it.count and not it.is_fixed and not it.is_unchecked}
+    data = {place: it for place, it in free.items() if not it.points and not isinstance(it.fill, Drawn)}
     for place, operand in free.items():
-        refills = _for_indices(draft, operand, scene) if _points(operand) else _for_data(draft, operand, scene)
-        for family, detail, refill in refills if place in data or _points(operand) else ():
+        refills = _for_indices(draft, operand, scene) if operand.points else _for_data(draft, operand, scene)
+        for family, detail, refill in refills if place in data or operand.points else ():
             yield _variation(family, detail, position_of(place), partial(_refilled, draft, [place], refill))
     leader = next(iter(data.values()), None)
     alike = [place for place, it in data.items() if leader and it.dtype == leader.dtype]
@@ -41,10 +41,6 @@ def of_inputs(draft: Draft, scene: Context) -> Iterator[Variation]:
 def _variation(family: str, detail: str, target: str, apply: Callable[[], Draft], share: float = 1.0) -> Variation:
     hides = _CONSTANT_HIDES if detail.startswith("all ") else _HIDES.get(family, 0)
     return Variation("values", family, detail, target, apply, share * _WEIGHTS.get(family, 1.0), hides)
-
-
-def _points(operand: Operand) -> bool:
-    return operand.is_index and operand.dtype != "bool"
 
 
 def _refilled(draft: Draft, places: list[Place], refill: Refill) -> Draft:
