@@ -192,10 +192,10 @@ POOL_BACKWARD = f"""
 name = "pool"
 op = "{POOL_OP}"
 args = [
-  {{ shape = [2, 1, 1, 2], dtype = "float32", uniform = [1, 2] }},
-  {{ shape = [2, 1, 3, 6], dtype = "float32", uniform = [1, 2] }},
+  {{ shape = [2, 1, 3, 4], dtype = "float32", uniform = [1, 2] }},
+  {{ shape = [2, 1, 9, 12], dtype = "float32", uniform = [1, 2] }},
   3, 3, 0, 1, false,
-  {{ shape = [2, 1, 1, 2], dtype = "int64", integers = [12, 18] }},
+  {{ shape = [2, 1, 3, 4], dtype = "int64", integers = [0, 108] }},
 ]
 """
 
