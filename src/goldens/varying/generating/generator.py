@@ -26,8 +26,10 @@ _TRIVIAL_WEIGHT = 0.05
 _TRIES_FOR_A_CASE = 8
 _MOST_TRIES_IN_VAIN = 300  # in a row
 _MOST_DEATHS = 40
+# Chance decides which of these a call that reads stray memory gets, so they must steer alike.
+_NOT_FROM_ITS_INPUTS = ("random", "uninitialised", objections.OVERREADS)
 # These are the same on every machine. The others may rest on a last bit, so they must not steer the later cases.
-_STEERING = (objections.REJECTED, objections.TOO_LARGE, objections.OVERLAPS, "random", "no unique result")
+_STEERING = (objections.REJECTED, objections.TOO_LARGE, objections.OVERLAPS, "no unique result", *_NOT_FROM_ITS_INPUTS)
 _ALWAYS_QUICK, _SHORTER = 256, 8  # an axis that is not to blame for a timeout, and by what factor one that is gets cut
 _LONGEST_SEED_AXIS = 64
 
