@@ -87,7 +87,7 @@ def _plainer_values(search: Search, place: Place) -> None:
     operand = search.best.operands[place]
     if isinstance(operand.fill, Drawn):
         return
-    plain = 0 if operand.is_index and operand.dtype != "bool" else 1
+    plain = 0 if operand.points else 1
     for what, is_special in _specials(values(), operand.dtype).items():
         fill(_set(values(), is_special, plain), f"must hold {what}")
     if fill(Drawn("constant", (plain,)), f"has values that matter: with every element {plain} it does not fail"):
