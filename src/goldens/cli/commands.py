@@ -257,10 +257,10 @@ def gc(given: Namespace) -> int:
     return 0
 
 
-def _show_harvest(done: Harvest, everything: bool) -> int:
+def _show_harvest(done: Harvest, lines_of: Callable[[str], list[str]]) -> int:
     for kind, items in sorted(done.left_out.items(), key=lambda item: -len(item[1])):
         _print([f"left out, {kind}: {len(items):,}"])
-        _print(f"  {line}" for line in (items if everything else done.by_op(kind)))
+        _print(f"  {line}" for line in lines_of(kind))
     _print(f"note: {note}" for note in done.notes)
     _print((f"error: {problem}" for problem in done.problems), errors=True)
     if not done.cases:
@@ -277,7 +277,7 @@ def capture(given: Namespace) -> int:
     flags = _named(given, "suite force level modules limit max_stored max_size")
     with shown() as progress:
         done = capture(_store(given), script=script, ops=given.op, progress=progress, **flags)
-    return _show_harvest(done, everything=True)
+    return _show_harvest(done, done.by_reason)
 
 
 def opinfo(given: Namespace) -> int:
@@ -287,7 +287,7 @@ def opinfo(given: Namespace) -> int:
     flags = _named(given, "suite force grad limit jobs")
     with shown() as progress:
         done = opinfo(_store(given), ops=given.op, dtype_names=given.dtype, progress=progress, **flags)
-    return _show_harvest(done, given.all)
+    return _show_harvest(done, done.one_by_one if given.all else done.by_op)
 
 
 def adopt(given: Namespace) -> int:

@@ -24,14 +24,23 @@ class Harvest:
     file: Path
     cases: int = 0
     ops: set[str] = field(default_factory=set)
-    left_out: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
-    left_out_ops: dict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    left_out: dict[str, list[LeftOut]] = field(default_factory=lambda: defaultdict(list))  # by kind
     notes: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     exit_code: int = 0
 
     def by_op(self, kind: str) -> list[str]:
-        return [", ".join(f"{op} ({count})" for op, count in sorted(self.left_out_ops[kind].items()))]
+        counts = Counter(item.op for item in self.left_out[kind])
+        return [", ".join(f"{op} ({count})" for op, count in sorted(counts.items()))]
+
+    def by_reason(self, kind: str) -> list[str]:
+        names: dict[str, list[str]] = defaultdict(list)
+        for item in self.left_out[kind]:
+            names[item.reason].append(item.what)
+        return [f"{', '.join(those)}: {reason}" for reason, those in names.items()]
+
+    def one_by_one(self, kind: str) -> list[str]:
+        return [f"{item.what}: {item.reason}" for item in self.left_out[kind]]
 
 
 def suite_path(store: Store, suite: str, force: bool, extension: str = "toml") -> Path:
@@ -92,8 +101,7 @@ def file_away(
             writer.write(input_file(digest), (folder / f"{digest}.h5").read_bytes())
             stored.add(digest)
     for item in left_out:
-        harvest.left_out[item.kind].append(f"{item.what}: {item.reason}")
-        harvest.left_out_ops[item.kind][item.op] += 1
+        harvest.left_out[item.kind].append(item)
     harvest.cases, harvest.ops = len(kept), {case.op for case in kept.values()}
     if kept:
         text = "# " + "".join(filter(str.isprintable, origin)) + ".\n\n" + "".join(case.table for case in kept.values())

@@ -120,7 +120,9 @@ def test_a_filter_narrows_and_a_capture_past_its_size_writes_nothing(empty):
     done = empty.run(*MODULES, "--max-size=0.1", "--", DECODER, code=2)
     assert "would take 0." in done.text and "--module PATH" in done.text
     assert not list(empty.store.glob("cases/*")) and not list(empty.store.glob("inputs/*"))
-    empty.run(*MODULES, "--module=blocks.1.mlp", "--limit=1", "--", DECODER)
+    done = empty.run(*MODULES, "--module=blocks.1.mlp", "--limit=1", "--", DECODER)
+    (crowded,) = [line for line in done.out.splitlines() if "raise --limit" in line]
+    assert "blocks.1.mlp.0" in crowded and "blocks.1.mlp.2" in crowded
     assert {name.partition("[")[0] for name in empty.listed()} == {
         f"model/blocks.1.mlp{path}" for path in ("", ".0", ".1", ".2")
     }

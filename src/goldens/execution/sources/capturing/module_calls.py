@@ -117,9 +117,7 @@ class ModuleCapture(Watch):
                 detail = f"op={short_name(sketch.calls[0].op)}" + f".{order}" * bool(order)
                 self._offer(frame, sketch, "call", number, detail, result)
         if frame.is_large_stack:
-            reason = (
-                f"its {frame.argument_bytes >> 20:,} MB would be in memory at once, so its blocks are cases instead"
-            )
+            reason = "all its weights would be in memory at once, so its blocks are cases instead"
             frame.whole.spoil(Unrecordable("a stack of blocks", reason))
         if len(frame.whole.calls) > (limit := limits.PROGRAM_CALLS).value:
             frame.whole.spoil(Unrecordable("too long", f"it makes more calls than {limit.variable}, {limit.value:,}"))
