@@ -68,4 +68,5 @@ if __name__ == "__main__":
     activations = weigh_activations() if "--sizes" in sys.argv else {}
     model, facts = {"generate": generate, "train": train}[sys.argv[1]](sys.argv[2])
     facts["activation_bytes"] = sum(activations.values())
+    facts["weight_gradient_bytes"] = sum(it.grad.nbytes for it in model.parameters() if it.grad is not None)
     print(json.dumps(facts | {"weight_bytes": sum(it.nbytes for it in model.parameters())}))
