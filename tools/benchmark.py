@@ -35,7 +35,7 @@ def phases():
     session = Session(Store(STORE), make_target("cpu", "eager"))
     batches = session.batches(session.plan(Selection(SUITES, "core")), "eager", 1)
     tasks = [session.task(case, "eager") for batch in batches for case in batch]
-    executor = Executor(Setup(), lambda finished: None)
+    executor = Executor(Setup(), lambda finished: None, lambda flaws: None)
     with tempfile.TemporaryFile() as log, cProfile.Profile() as profile:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)  # a worker reads its own log

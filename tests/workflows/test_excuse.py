@@ -27,6 +27,10 @@ def fault(right):
         raise RuntimeError("busy")
     if how.startswith("busy"):
         return right.mul_(how == "busy")
+    if how.endswith("then dies") and next(calls) % 3 == 0:
+        os._exit(9)
+    if how.endswith("then dies"):
+        return right.mul_(how.startswith("right"))
     if how == "nan":
         return right.mul_(1.001).index_fill_(0, torch.tensor([0]), torch.nan)
     return right.mul_(float(how or 1))
@@ -113,6 +117,18 @@ def test_under_repeats_no_excused_call_hides_another(small, failing_run):
     assert statuses(night(small, "busy, or else zeros", "--repeat", 7, code=1)) == {"error"}
 
 
+@pytest.mark.slow
+def test_an_excused_crash_does_not_hide_the_wrong_calls_before_it(small):
+    def fill(fault, code):
+        flags = "small/fill", "small/cummin", small.impl("torch.fill_", KERNELS, "fill"), "--repeat", 3
+        return small.replay(*flags, env={"FAULT": fault}, code=code).of("fill")
+
+    assert "wrong too" not in fill("right, then dies", 1)["message"]
+    small.run("excuse", "run.jsonl", "--reason", "old")
+    result = fill("zeros, then dies", 1)
+    assert result["status"] == "crash" and "calls before that one were wrong too" in result["message"]
+
+
 def test_an_excuse_holds_for_its_chip_alone(small, failing_run):
     lines = [json.loads(line) for line in failing_run.read_text().splitlines()]
     for chip, added in [("Ascend910B4", 3), ("Ascend910B4", 0), ("Ascend910B2", 3)]:
@@ -148,6 +164,15 @@ def test_excuses_that_no_longer_apply_are_listed_and_pruned(small, failing_run):
     assert listed.count(": it passes") == 3 and "narrow that rule by hand" in listed
     assert "removed 2" in small.run("excuse", "run.jsonl", "--prune").out
     assert policy(small).count(b"[[xfail]]") == 2 and b"by hand" in policy(small) and b"small/fill" in policy(small)
+
+
+def test_a_pass_from_before_an_excuse_does_not_prune_it(small, failing_run):
+    lines = [json.loads(line) for line in failing_run.read_text().splitlines()]
+    passes = [line | {"status": "pass"} for line in lines[1:-1]]
+    footer = lines[-1] | {"counts": {"pass": len(passes)}}
+    small.write("earlier.jsonl", "".join(json.dumps(line) + "\n" for line in [lines[0], *passes, footer]))
+    small.run("excuse", failing_run, "--reason", "old")
+    assert "removed 0" in small.run("excuse", "earlier.jsonl", "--prune").out
 
 
 def test_what_cannot_be_excused_changes_nothing(small, failing_run):

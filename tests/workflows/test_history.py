@@ -1,4 +1,5 @@
 import json
+import os
 import time
 from collections import Counter
 
@@ -88,12 +89,43 @@ def test_an_unfinished_run_fixes_nothing(empty):
     assert found == {"not reached": "failing", "reached": "failing", "breaks": "regressed", "new": "passing"}
 
 
+def test_a_pass_on_another_device_fixes_nothing(empty):
+    environments = {night: {"device": device} for night, device in enumerate(["npu", "npu", "cpu", "npu"])}
+    runs = write_nights(empty, {"broken": "FFP.", "still": "FFPF", "mended": "FFPP"}, environments=environments)
+    assert trends(empty, *runs) == {
+        "broken": ("failing", runs[0]),
+        "still": ("failing", runs[0]),
+        "mended": ("fixed", runs[3]),
+    }
+    assert "are of cpu and npu" in empty.run("history", *runs).out
+
+
+def test_a_race_is_not_fixed_by_fewer_calls(empty):
+    failures = {case: {"status": "fail", "calls": 10, "wrong_calls": n} for case, n in {"rare": 2, "sure": 10}.items()}
+    passes = dict.fromkeys(failures, {"status": "pass"})
+    runs = [write_run(empty, "0.jsonl", failures, repeat=10), write_run(empty, "1.jsonl", passes, 1)]
+    assert trends(empty, *runs) == {"rare": ("failing", runs[0]), "sure": ("fixed", runs[1])}
+    assert "repeat 10 -> 1" in empty.run("diff", *runs).out
+    runs.append(write_run(empty, "2.jsonl", passes, 2, repeat=10))
+    assert trends(empty, *runs)["rare"] == ("fixed", runs[2])
+
+
+def test_an_empty_file_and_an_odd_name_spoil_no_history(empty):
+    write_nights(empty, {"a": "PF"})
+    empty.write("runs/2.jsonl", "")
+    (empty.path / "runs/1.jsonl").rename(empty.path / "runs" / os.fsdecode(b"\xff.jsonl"))
+    assert trends(empty, "runs") == {"a": ("regressed", "runs/\\xff.jsonl")}
+    assert "runs/2.jsonl: empty, so left out" in empty.run("history", "runs", "--html", "h.html").out
+    assert "empty" in empty.run("history", "runs/2.jsonl", code=2).text
+
+
 def test_shards_are_one_run_whether_apart_or_joined(empty):
     def shard(night, number, status):
         return write_run(empty, f"{night}-{number}.jsonl", {f"c{number}": {"status": status}}, night, shard=[number, 2])
 
     files = [shard(0, 1, "pass"), shard(0, 2, "fail"), shard(1, 1, "pass"), shard(2, 1, "fail"), shard(2, 2, "pass")]
     assert trends(empty, *files) == {"c1": ("regressed", "2-1.jsonl"), "c2": ("fixed", "2-2.jsonl")}
+    assert "1-1.jsonl: some of its run's shards are absent" in empty.run("history", *files).out
     empty.write("joined.jsonl", "".join((empty.path / it).read_text() for it in files[3:]))
     assert "3 runs: 1 regressed, 1 fixed" in empty.run("history", *files[:3], "joined.jsonl").out
 

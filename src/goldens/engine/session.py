@@ -9,6 +9,7 @@ from goldens.engine.planning import Picked, pick
 from goldens.errors import GoldensError, UnusableGolden, suggest
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
+from goldens.model.excuses import flaw_of_message
 from goldens.model.ops import is_function
 from goldens.model.policy import Policy
 from goldens.model.results import Incident, Result
@@ -110,6 +111,9 @@ class Session:
         if isinstance(answer, Died):
             result, outputs = new_result(task.case, task.mode, answer.status, answer.message), None
             result.golden, result.log = task.outputs_digest, answer.log
+            if answer.flaws:  # so that an excuse for the crash does not hide them
+                result.flaws = (*answer.flaws, flaw_of_message(answer.message))
+                result.message += "\ncalls before that one were wrong too"
         else:
             result, outputs = answer.result, answer.outputs
         self._policy(worker.environment).excuse(task.case, result)

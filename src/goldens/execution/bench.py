@@ -25,7 +25,7 @@ from goldens.model.case import Call
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
 from goldens.model.ops import short_name
-from goldens.model.results import UNCHECKED, Repeats, Result, Status, describe_profile
+from goldens.model.results import UNCHECKED, Flaw, Repeats, Result, Status, describe_profile
 from goldens.model.values import TensorSpec
 
 if TYPE_CHECKING:
@@ -69,9 +69,20 @@ class _Finished(NamedTuple):
 
 
 class Bench:
-    def __init__(self, device: Device, backend: str, scratch: str, preparing: Callable[[bool], None]) -> None:
-        """`preparing` brackets one-off work, which no case's deadline should pay for."""
-        self._device, self._backend, self._scratch, self._preparing = device, backend, scratch, preparing
+    def __init__(
+        self,
+        device: Device,
+        backend: str,
+        scratch: str,
+        preparing: Callable[[bool], None],
+        flawed: Callable[[tuple[Flaw, ...]], None],
+    ) -> None:
+        """`preparing` brackets one-off work, which no case's deadline should pay for.
+
+        `flawed` hears what repeated calls did wrong before the next is made, since that may end the process.
+        """
+        self._device, self._backend, self._scratch = device, backend, scratch
+        self._preparing, self._flawed = preparing, flawed
         process_state.add_settings(device.switches())
         self._earlier = memory_faults.EarlierResults()
         self._has_resizable_memory = torch.empty(1, device=device.handle).untyped_storage().resizable()
@@ -161,6 +172,8 @@ class Bench:
         while tally.calls < needed and not (tally.wrong_calls and repeats.calls == 1):
             if tally.calls and repeats.calls > 1:
                 self._renew_deadline()
+            if tally.flaws:
+                self._flawed(tally.flaws)
             try:
                 done = call(tally.calls + 1)
                 if not may_reuse:

@@ -17,6 +17,7 @@ from goldens.execution.census import Census
 from goldens.execution.devices import open_device
 from goldens.execution.replayer import Replayer
 from goldens.model.identity import Code, identifying
+from goldens.model.results import Flaw
 from goldens.model.tasks import (
     Answer,
     CheckTask,
@@ -37,7 +38,9 @@ from goldens.store import fingerprints
 
 
 class Executor:
-    def __init__(self, setup: Setup, preparing: Callable[[bool], None]) -> None:
+    def __init__(
+        self, setup: Setup, preparing: Callable[[bool], None], flawed: Callable[[tuple[Flaw, ...]], None]
+    ) -> None:
         if setup.replays:
             host_memory.keep_freed_memory()
         else:
@@ -54,7 +57,7 @@ class Executor:
         if setup.backend and setup.compile_cache:
             folder = os.path.join(setup.compile_cache, _cache_key(self.environment, self.code, setup.backend))
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
-        bench = Bench(device, setup.backend, setup.scratch, preparing)
+        bench = Bench(device, setup.backend, setup.scratch, preparing, flawed)
         self._load_users_code(setup)
         self._replayer = Replayer(setup, device, bench)
         if setup.backend not in ("", "inductor"):

@@ -152,7 +152,7 @@ class Header(msgspec.Struct, tag="header"):
     def conditions(self) -> dict[str, str]:
         """What to name when two runs differ."""
         kernels = {f"the kernel for {op}": os.path.basename(where) for op, where in self.impl.items()}
-        return {**self.environment, "backend": self.backend or "none", **kernels}
+        return {**self.environment, "backend": self.backend or "none", "repeat": str(self.repeat), **kernels}
 
 
 class Environment(msgspec.Struct, tag="environment"):

@@ -10,7 +10,7 @@ from goldens.errors import Corrupt, Missing
 from goldens.model.case import CaseData
 from goldens.model.identity import Code
 from goldens.model.policy import PolicyRule
-from goldens.model.results import Result, Status
+from goldens.model.results import Flaw, Result, Status
 from goldens.model.signatures import Signature
 
 _LFS_POINTER = b"version https://git-lfs"
@@ -156,6 +156,12 @@ class Preparing(msgspec.Struct, tag=True):
     finished: bool
 
 
+class Flawed(msgspec.Struct, tag=True):
+    """What a case's repeated calls have done wrong so far, in case a later one ends the worker."""
+
+    flaws: tuple[Flaw, ...]
+
+
 class Evaluated(msgspec.Struct, tag=True):
     cases: list[CaseData]
     inputs: dict[str, bytes]  # HDF5 files by content digest
@@ -194,6 +200,7 @@ class Died(msgspec.Struct, tag=True):
     status: Status
     message: str
     log: str
+    flaws: tuple[Flaw, ...] = ()  # of the calls before it
 
 
 Answer: TypeAlias = Refused | Evaluated | Recorded | Replayed | Died | Tried | Signature | Named

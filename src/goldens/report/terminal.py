@@ -84,7 +84,7 @@ def diff_lines(diff: Diff, everything: bool = False) -> Iterator[str]:
     table = of_diff(diff)
     yield from (f"{key}: {value}" for key, value in table.facts.items())
     yield from change_lines([it for it in diff.changes if it.change not in QUIET_CHANGES], diff.order, everything)
-    if still := sum(it.after in (*WRONG, *UNCHECKED) and not it.fails for it in diff.changes):
+    if still := sum(it.after in (*WRONG, *UNCHECKED) and not it.fails and it.change != "fixed" for it in diff.changes):
         yield f"\n{still:,} results pass in neither run"
     yield from ["", *table.findings, *table.problems, table.verdict]
 

@@ -98,7 +98,8 @@ def _compare(before: _Brief | None, after: _Brief, result: Result) -> Change:
     change.change = _kind(before, after, moved)
     change.fails = change.change == "regressed"
     parts = [f"{before.status} -> {after.status}"] if before.status != after.status else []
-    if before.outputs and after.outputs and (before.outputs != after.outputs or before.score != after.score):
+    has_new_bits = before.outputs != after.outputs and after.score is not None
+    if before.outputs and after.outputs and (has_new_bits or before.score != after.score):
         parts.append(f"budget used {_share(before.score)} -> {_share(after.score)}")
     parts += filter(None, [_rerouting(before, after)])
     if moved and change.change != "reference_moved":

@@ -1,6 +1,7 @@
 """Many runs, each cut down to a few numbers for each case, so that a year of them fits in memory."""
 
 import math
+import os
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -22,12 +23,13 @@ CELL = np.dtype(
     [
         ("status", np.uint8),
         ("part", np.uint16),  # of its night
+        ("is_rare", np.bool_),  # it failed in only some of its calls
         ("reference", np.uint16),  # a digest of the case and its golden
         ("score", np.float16),  # of a pass; or else NaN, as a time that was not taken is
         ("time", np.float32),
     ]
 )
-ABSENT = np.array((0, 0, 0, math.nan, math.nan), CELL)
+ABSENT = np.array((0, 0, False, 0, math.nan, math.nan), CELL)
 
 
 class _SlimChecked(msgspec.Struct, gc=False):
@@ -48,6 +50,8 @@ class _SlimResult(msgspec.Struct, tag="result", gc=False):
     golden: str = ""
     outputs: dict[str, _SlimChecked] = {}
     time: _SlimTiming | None = None
+    calls: int = 0
+    wrong_calls: int = 0
     code: list[Code] = []
 
 
@@ -100,6 +104,7 @@ class Nights:
 
     def _read(self, path: Path) -> Iterator[tuple[NightPart, list[int], list[tuple[float, ...]]]]:
         """Shards may have been joined into one file."""
+        name = os.fsencode(path).decode(errors="backslashreplace")
         part, planned = None, 0
         rows: list[int] = []
         cells: list[tuple[float, ...]] = []
@@ -108,7 +113,7 @@ class Nights:
                 if part:
                     yield _checked(part, rows), rows, cells
                 planned, rows, cells = sum(map(len, line.planned.values())), [], []
-                part = NightPart(str(path), msgspec.structs.replace(line, planned={}, code=[]), self._shared(line.code))
+                part = NightPart(name, msgspec.structs.replace(line, planned={}, code=[]), self._shared(line.code))
                 continue
             assert part  # a header comes first
             if isinstance(line, _SlimResult):
@@ -138,4 +143,6 @@ def _cell(result: _SlimResult) -> tuple[float, ...]:
     if result.outputs and result.status in ("pass", "xpass"):
         score = min(max(it.score or 0.0 for it in result.outputs.values()), 1.0)
     reference = zlib.crc32((result.hash + result.golden).encode()) & 0xFFFF
-    return _STATUS_NUMBERS[result.status], 0, reference, score, result.time.median if result.time else math.nan
+    is_rare = 0 < result.wrong_calls < result.calls
+    time = result.time.median if result.time else math.nan
+    return _STATUS_NUMBERS[result.status], 0, is_rare, reference, score, time

@@ -56,6 +56,9 @@ class Trends:
         self._is_finished = np.zeros((len(nights), max(len(night.parts) for night in nights)), bool)
         for number, night in enumerate(nights):
             self._is_finished[number, : len(night.parts)] = [part.is_finished for part in night.parts]
+        headers = [night.parts[0].header for night in nights]
+        _, self._device = np.unique([it.environment.get("device", "") for it in headers], return_inverse=True)
+        self._repeat = np.array([it.repeat for it in headers])
         self._differences: dict[tuple[int, int], list[str]] = {}
 
     def course(self, case: str, mode: str, cells: Array) -> Course | None:
@@ -82,10 +85,14 @@ class Trends:
         return course
 
     def _judged(self, cells: Array) -> Array:
-        """The nights that count. After a failure, only a finished run can show that the case passes."""
+        """The nights that count. After a failure, only a run that could have shown it again can end it."""
         nights = np.arange(len(cells))
         is_right, is_wrong = _IS_RIGHT[cells["status"]], _IS_WRONG[cells["status"]]
-        is_sure = is_wrong | (is_right & self._is_finished[nights, cells["part"]])
+        failure = np.maximum.accumulate(np.where(is_wrong, nights, 0))  # the latest up to each night
+        is_on_its_device = self._device == self._device[failure]
+        has_calls_enough = ~cells["is_rare"][failure] | (self._repeat >= self._repeat[failure])
+        could_show_it = self._is_finished[nights, cells["part"]] & is_on_its_device & has_calls_enough
+        is_sure = is_wrong | (is_right & could_show_it)
         last_sure = np.maximum.accumulate(np.where(is_sure, nights, -1))
         follows_failure = (last_sure >= 0) & is_wrong[last_sure]
         return np.flatnonzero(is_sure | (is_right & ~follows_failure))

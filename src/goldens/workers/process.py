@@ -14,7 +14,8 @@ from pathlib import Path
 import msgspec
 
 from goldens.errors import GoldensError
-from goldens.model.tasks import Answer, Died, Preparing, Ready, Refused, Setup, Task
+from goldens.model.results import Flaw
+from goldens.model.tasks import Answer, Died, Flawed, Preparing, Ready, Refused, Setup, Task
 from goldens.workers.channel import Channel
 
 START_SECONDS = 900.0  # for importing torch and loading a compiler, which no case pays for
@@ -22,7 +23,7 @@ _LOG_TAIL_BYTES = 3000
 _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"  # cached blocks escape poisoning
 # The first touch of a large tensor's pages costs more than most kernels, and far less with huge ones.
 _QUICK_HEAP = ("glibc.malloc.hugetlb=1", f"glibc.malloc.top_pad={16 << 20}")
-_decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing)
+_decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing | Flawed)
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
@@ -101,20 +102,23 @@ class Worker:
 
     def receive(self, seconds: float) -> Answer | Ready:
         allowed = seconds
+        flaws: tuple[Flaw, ...] = ()
         while True:
             try:
                 self._channel.connection.settimeout(allowed)
                 message = self._channel.receive(_decoder)
             except TimeoutError:
                 self.kill()
-                return Died(
-                    "timeout", f"no answer after {allowed:g} s; raise --timeout if it is only slow", self._tail()
-                )
+                why = f"no answer after {allowed:g} s; raise --timeout if it is only slow"
+                return Died("timeout", why, self._tail(), flaws)
             except (EOFError, OSError, MemoryError, OverflowError, msgspec.DecodeError):
-                return Died("crash", f"the worker {self._await_end() or 'exited with status 0'}", self._tail())
-            if not isinstance(message, Preparing):
+                return Died("crash", f"the worker {self._await_end() or 'exited with status 0'}", self._tail(), flaws)
+            if isinstance(message, Flawed):
+                flaws = message.flaws
+            elif isinstance(message, Preparing):
+                allowed = seconds if message.finished else max(seconds, START_SECONDS)
+            else:
                 return message
-            allowed = seconds if message.finished else max(seconds, START_SECONDS)
 
     def finish(self) -> Died | None:
         """Let the worker leave by itself. One whose memory was corrupted may not manage."""

@@ -59,7 +59,9 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
     found, header, cases = Excusal(), run.header, _cases_of(store)
     policies = {key: Policy(rules, it, header.backend, set(header.impl)) for key, it in run.environments.items()}
     strangers, in_use = [], set()
-    for result in filter(None, map(_before_policy, run.results())):
+    for judged in run.results():
+        if not (result := _before_policy(judged)):
+            continue
         case = cases.get(result.case)
         if case is None or case.hash != result.hash:
             strangers += [result.case] * (result.status != "pass")
@@ -71,7 +73,8 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
         for rule in matching:
             if rule.seen and result.status != "pass":
                 found.spent[rule] = "it fails in another way, or much worse"
-            elif rule.seen and rule.share_of_calls == 1:  # one that comes and goes may just have been away
+            elif rule.seen and rule.share_of_calls == 1 and judged.status == "xpass":
+                # One that comes and goes may just have been away. A plain pass is from before the excuse.
                 found.spent[rule] = "it passes"
             elif result.status == "pass" and not rule.seen:
                 found.too_wide.setdefault(rule, []).append(result.case)

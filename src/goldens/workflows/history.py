@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from goldens.engine.progress import Progress
-from goldens.errors import first_and_more
+from goldens.errors import GoldensError, first_and_more
 from goldens.model.results import Header
 from goldens.runs.nights import Night, Nights
 from goldens.runs.reading import expand, read_lines
@@ -14,13 +14,18 @@ from goldens.runs.trends import History, Trends
 
 def history(given: Sequence[str], progress: Progress) -> History:
     """Files are taken in the order given, and those of a folder or a pattern by when they started."""
+    empty = [path for path in expand(given) if _is_empty(path)]
     paths = [path for name in given for path in _oldest_first(name)]
+    if not paths:
+        raise GoldensError(f"{first_and_more(list(map(str, empty)))}: empty; copy it again, or replay again")
     nights = Nights()
     progress.begin("reading runs", len(paths))
     for path in paths:
         nights.add(path)
         progress.advance()
     found = History(nights.nights, nights.grid(), [], [], list(_notes(nights.nights)))
+    if empty:
+        found.notes.append(f"note: {first_and_more(list(map(str, empty)))}: empty, so left out")
     trends, unjudged = Trends(found.nights), []
     for (case, mode), row in sorted(nights.rows.items()):
         if course := trends.course(case, mode, found.grid[row]):
@@ -39,8 +44,13 @@ def _oldest_first(name: str) -> list[Path]:
         assert isinstance(header, Header)
         return header.started
 
-    paths = expand(name)
+    paths = [path for path in expand(name) if not _is_empty(path)]
     return paths if os.path.isfile(name) or "," in name else sorted(paths, key=started)
+
+
+def _is_empty(path: Path) -> bool:
+    """As a copy that failed leaves it."""
+    return path.is_file() and not path.stat().st_size
 
 
 def _notes(nights: Sequence[Night]) -> Iterator[str]:
@@ -50,5 +60,9 @@ def _notes(nights: Sequence[Night]) -> Iterator[str]:
     if crashed := [part.file for part in parts if part.incidents]:
         yield f"note: {first_and_more(crashed[::-1])}: had a crash that belongs to no one case; `goldens report` has it"
     firsts = [night.parts[0] for night in nights]
+    if partial := [part.file for part, night in zip(firsts, nights) if len(night.parts) < part.header.shard[1]]:
+        yield f"note: {first_and_more(partial[::-1])}: some of its run's shards are absent, and may hold failures"
+    if len(devices := sorted({part.header.environment.get("device", "") for part in parts})) > 1:
+        yield f"note: these runs are of {' and '.join(devices)}, and a pass on one fixes nothing on another"
     if early := [new.file for old, new in zip(firsts, firsts[1:]) if new.header.started < old.header.started]:
         yield f"note: {first_and_more(early)}: started before the run in front of it; give them oldest first"

@@ -84,7 +84,7 @@ class Repro:
         with _setting_up():
             self._device = open_device(name, int(card or 0))
         self.device = self._device.handle
-        self._bench = Bench(self._device, backend, self._scratch.name, lambda finished: None)
+        self._bench = Bench(self._device, backend, self._scratch.name, lambda finished: None, lambda flaws: None)
 
     def load_extension(self, name: str) -> None:
         with _setting_up():
