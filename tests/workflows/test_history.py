@@ -110,6 +110,11 @@ def test_a_race_is_not_fixed_by_fewer_calls(empty):
     assert trends(empty, *runs)["rare"] == ("fixed", runs[2])
 
 
+def test_diff_calls_an_excused_failure_that_passes_fixed_and_nothing_else(empty):
+    said = empty.run("diff", *write_nights(empty, {"a": "XY", "b": "PP"})).out
+    assert "1 fixed" in said and "pass in neither run" not in said
+
+
 def test_an_empty_file_and_an_odd_name_spoil_no_history(empty):
     write_nights(empty, {"a": "PF"})
     empty.write("runs/2.jsonl", "")

@@ -82,7 +82,7 @@ def test_a_module_runs_and_its_threads_and_extreme_values_are_kept(empty):
 
 def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
     ops = "unique nonzero linalg.svd linalg.eigh sum softmax layer_norm topk polygamma where div nan_to_num bernoulli empty"
-    ops += " grid_sampler_2d"
+    ops += " grid_sampler_2d zero_"
     flags = [f"--op={op}" for op in ops.split()] + [
         "--dtype=float32,bfloat16",
         "--limit=8",
@@ -93,8 +93,10 @@ def test_opinfo_samples_record_and_pass_with_other_kernels(tmp_path):
     done = subprocess.run([sys.executable, ROOT / "tools/opinfo_sweep.py", *flags], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "left out, random" in done.stdout and "left out, uninitialised" in done.stdout
-    assert "cases of 14 ops" in done.stdout and "0.000% do not pass" in done.stdout
-    assert "grad = " in (tmp_path / "store/cases/opinfo.toml").read_text()
+    assert "cases of 15 ops" in done.stdout and "0.000% do not pass" in done.stdout
+    suite = (tmp_path / "store/cases/opinfo.toml").read_text()
+    assert "grad = " in suite
+    assert 'op = "torch.zero_"' in suite  # and not the clone that OpInfo makes first
 
 
 def test_an_op_that_the_nodes_torch_lacks_is_an_error(small):

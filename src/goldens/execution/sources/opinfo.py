@@ -117,7 +117,9 @@ def plain_call(info: Any, sample: Any) -> tuple[str, Sequence[Any], dict[str, An
     with _LastCall() as watch:
         result = info.op(*copies[0], **copies[1])
     for name, inner_args, inner_kwargs, inner_result in reversed(watch.calls):
-        if inner_result is result and not name.endswith("_"):  # an in-place call has changed its arguments by now
+        if inner_result is result and name.endswith("_"):
+            break  # it has changed its arguments by now, and the call that made them is not the op
+        if inner_result is result:
             return name, inner_args, inner_kwargs
     for name in (f"torch.{info.name}", f"torch.Tensor.{info.name}", f"torch.ops.aten.{info.name}"):
         with suppress(operators.UnknownOperator):
