@@ -16,7 +16,7 @@ from support import ROOT, SCALAR_KERNELS, goldens, print_alarms, print_table, re
 TOOLS = ROOT / "tools"
 RUNS = [("generate", "float32"), ("generate", "bfloat16"), ("train", "float32")]
 BLOCK_KINDS = ("GPT2Block", "ResNetEmbeddings", "ResNetBottleNeckLayer")
-MOST_STORE = 1.5  # times the weights, the distinct activations, and the gradients of both
+MOST_STORE = 1.5  # times the weights and the distinct activations
 EAGER_FAULTS = """short_index no_causal_mask last_key_lost long_inner_axis wide_product half_variance unsigned_cube
     stale_cache late_overflow""".split()  # noqa: SIM905
 COMPILED_FAULT = "fused_norm"
@@ -54,14 +54,14 @@ def check_alarms(folder):
             compiled = replay(store, store / "compiled.jsonl", *blocks.values(), *COMPILED) if blocks else []
             size = sum(path.stat().st_size for path in store.rglob("*.h5"))
             tensors = facts["weight_bytes"] + facts["activation_bytes"]
-            ratio = size / (tensors + facts["weight_gradient_bytes"])
+            ratio, with_gradients = size / tensors, size / (tensors + facts["weight_gradient_bytes"])
             alarms, blind = print_alarms(scalar), sum(bool(it.get("blind")) for it in scalar)
             passes = sum(it["status"] == "pass" for it in compiled)
             print_alarms(compiled)
-            shown = f"{passes} of {len(compiled)}", f"{size / 2**20:,.0f} MB", f"{ratio:.2f}", f"{size / tensors:.2f}"
+            shown = f"{passes} of {len(compiled)}", f"{size / 2**20:,.0f} MB", f"{ratio:.2f}", f"{with_gradients:.2f}"
             rows.append((" ".join(run), level, len(scalar), alarms, blind, *shown))
             is_right &= not alarms and (level == "op" or (0 < passes == len(compiled) and ratio <= MOST_STORE))
-    sizes = ("Store", "Ratio", "Ratio without the weights' gradients")
+    sizes = ("Store", "Ratio", "Ratio with the weights' gradients")
     print_table(("Run", "Level", "Cases", "Fail", "Blind", "Blocks that pass compiled", *sizes), rows)
     return is_right
 
