@@ -100,14 +100,33 @@ def test_a_pass_on_another_device_fixes_nothing(empty):
     assert "are of cpu and npu" in empty.run("history", *runs).out
 
 
+def details(workspace, old, new):
+    return {line["case"]: line["detail"] for line in workspace.run("diff", old, new, "--json").json}
+
+
 def test_a_race_is_not_fixed_by_fewer_calls(empty):
     failures = {case: {"status": "fail", "calls": 10, "wrong_calls": n} for case, n in {"rare": 2, "sure": 10}.items()}
     passes = dict.fromkeys(failures, {"status": "pass"})
     runs = [write_run(empty, "0.jsonl", failures, repeat=10), write_run(empty, "1.jsonl", passes, 1)]
     assert trends(empty, *runs) == {"rare": ("failing", runs[0]), "sure": ("fixed", runs[1])}
     assert "repeat 10 -> 1" in empty.run("diff", *runs).out
+    assert details(empty, *runs) == {
+        "rare": "fail -> pass; perhaps by chance, with fewer calls: only 2 of 10 had failed",
+        "sure": "fail -> pass",
+    }
+    passes = dict.fromkeys(failures, {"status": "pass", "calls": 10})
     runs.append(write_run(empty, "2.jsonl", passes, 2, repeat=10))
     assert trends(empty, *runs)["rare"] == ("fixed", runs[2])
+    assert details(empty, runs[0], runs[2])["rare"] == "fail -> pass"
+
+
+def test_diff_gives_no_budgets_for_two_failures_that_none_measures(empty):
+    def failing(night):
+        outputs = {"output": {"digest": str(night), "score": None}}
+        return write_run(empty, f"{night}.jsonl", {"a": {"status": "fail", "outputs": outputs}}, night)
+
+    (change,) = empty.run("diff", failing(0), failing(1), "--json").json
+    assert (change["change"], change.get("detail", "")) == ("drifted", "")
 
 
 def test_diff_calls_an_excused_failure_that_passes_fixed_and_nothing_else(empty):

@@ -28,6 +28,8 @@ class _Brief(NamedTuple):
     kernels: str
     time: Timing | None
     hardware: tuple[str, ...]
+    calls: int
+    wrong_calls: int
 
 
 def _briefs(run: Run) -> Iterator[tuple[Result, _Brief]]:
@@ -41,7 +43,19 @@ def _brief(result: Result, hardware: tuple[str, ...]) -> _Brief:
     score = result.score if math.isfinite(result.score) else None
     launched = sys.intern(", ".join(result.launched))
     reference = result.hash[:_HASH_DIGITS] + result.golden[:16]
-    return _Brief(result.status, result.op, reference, outputs, score, launched, result.kernels, result.time, hardware)
+    return _Brief(
+        result.status,
+        result.op,
+        reference,
+        outputs,
+        score,
+        launched,
+        result.kernels,
+        result.time,
+        hardware,
+        result.calls or 1,
+        result.wrong_calls,
+    )
 
 
 def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
@@ -101,6 +115,9 @@ def _compare(before: _Brief | None, after: _Brief, result: Result) -> Change:
     has_new_bits = before.outputs != after.outputs and after.score is not None
     if before.outputs and after.outputs and (has_new_bits or before.score != after.score):
         parts.append(f"budget used {_share(before.score)} -> {_share(after.score)}")
+    was_rare = 0 < before.wrong_calls < before.calls
+    if change.change == "fixed" and was_rare and after.calls < before.calls:
+        parts.append(f"perhaps by chance, with fewer calls: only {before.wrong_calls} of {before.calls} had failed")
     parts += filter(None, [_rerouting(before, after)])
     if moved and change.change != "reference_moved":
         parts.append("its reference moved too")

@@ -1,6 +1,5 @@
 """From many run files to each case's trend."""
 
-import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -14,8 +13,13 @@ from goldens.runs.trends import History, Trends
 
 def history(given: Sequence[str], progress: Progress) -> History:
     """Files are taken in the order given, and those of a folder or a pattern by when they started."""
-    empty = [path for path in expand(given) if _is_empty(path)]
-    paths = [path for name in given for path in _oldest_first(name)]
+    paths: list[Path] = []
+    empty: list[Path] = []
+    for name in given:
+        files = expand(name)
+        empty += filter(_is_empty, files)
+        runs = [path for path in files if path not in empty]
+        paths += runs if "," in name else sorted(runs, key=_started)
     if not paths:
         raise GoldensError(f"{first_and_more(list(map(str, empty)))}: empty; copy it again, or replay again")
     nights = Nights()
@@ -38,14 +42,10 @@ def history(given: Sequence[str], progress: Progress) -> History:
     return found
 
 
-def _oldest_first(name: str) -> list[Path]:
-    def started(path: Path) -> str:
-        header = next(read_lines(path))
-        assert isinstance(header, Header)
-        return header.started
-
-    paths = [path for path in expand(name) if not _is_empty(path)]
-    return paths if os.path.isfile(name) or "," in name else sorted(paths, key=started)
+def _started(path: Path) -> str:
+    header = next(read_lines(path))
+    assert isinstance(header, Header)
+    return header.started
 
 
 def _is_empty(path: Path) -> bool:
