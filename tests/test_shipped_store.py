@@ -71,6 +71,8 @@ def test_known_inductor_bugs_are_still_bugs(empty):
         "addmm/ignored_bias[dtype=float32,*rows=1,k=5]",
         "fill/layout[dtype=int8,layout=expanded]",
         "sum/out[dtype=float32*",
+        "corners/sum.028",
+        "corners/sum.536",
     ]
     assert empty.replay(*FROM_SHIPPED, *names, mode="compiled").statuses() == {
         "ignored_bias[dtype=float32,beta=0,rows=1,k=5]": "pass",
@@ -80,6 +82,8 @@ def test_known_inductor_bugs_are_still_bugs(empty):
         "out[dtype=float32,out=resized]": "skip",
         "out[dtype=float32,out=stepped]": "skip",
         "out[dtype=float32,out=transposed]": "skip",
+        "sum.028": "pass",
+        "sum.536": "xfail",
     }
 
 
