@@ -5,6 +5,7 @@ from goldens.compare.rules.formats import FORMATS
 from goldens.model.golden import Expectation, Sight
 
 UPGRADE = "`goldens record` on a CPU box upgrades it, and keeps its hash"
+_CAPPED_SCORE = 1.0  # goldens 1.0 wrote this for any recorded values that fail
 
 
 def of_recorded(tensor: Expectation) -> str:
@@ -12,6 +13,8 @@ def of_recorded(tensor: Expectation) -> str:
         return ""
     if tensor.rule == "given":
         cause, remedy = "its tolerance is as large as its values", "narrow the tolerance, or scale the inputs up"
+    elif tensor.rule == "factors" and "open" in tensor.facts:
+        cause, remedy = "its matrix is not finite, or too large or small", "use finite inputs of an ordinary size"
     elif "open" in tensor.facts:
         cause, remedy = "PyTorch leaves its values undefined", "keep casts in range, and indices distinct"
     elif "low" in tensor.facts or "slack" in tensor.facts:
@@ -23,6 +26,9 @@ def of_recorded(tensor: Expectation) -> str:
 
 def of_outdated(tensor: Expectation, found: Sight) -> str:
     """A new recording mends more than blindness: a lost integer step, or a float32 budget of over 1%."""
+    if tensor.score == _CAPPED_SCORE:
+        what = f"version {tensor.version} of its rule does not pass the recorded {tensor.name} itself"
+        return f"the golden is blind: {what}; {UPGRADE}"
     is_coarse = sight.FACTOR in found.misses and not FORMATS[tensor.dtype].is_half
     if not (found.is_blind or is_coarse or sight.STEP in found.misses):
         return ""

@@ -137,7 +137,8 @@ def judge_tensors(
         verdict.blindness = verdict.blindness or why_blind
         catches = seen.catches if seen else None
         depends_on_others = len(identical) < len(digests) and _record_of(tensor).READS_SIBLINGS
-        if tensor.name in identical and not depends_on_others:
+        is_known_to_fit = tensor.name in identical and tensor.score <= 1  # the recorded values may be the wrong ones
+        if is_known_to_fit and not depends_on_others:
             verdict.outputs[tensor.name] = Checked(tensor.digest, tensor.score, catches)
             continue
         expected = golden.expected(tensor)

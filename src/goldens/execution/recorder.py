@@ -28,6 +28,7 @@ from goldens.model.tasks import Recorded, RecordTask, Source
 from goldens.store.golden_file import dataset_name, read_input, write_golden
 
 _MOST_AGREEING_SCORE = 0.5  # so that a kernel that follows the reference has the other half of the budget
+_HIGHEST_SCORE = 1e38  # JSON has no infinity
 
 
 class _InMemory(judging.Golden):
@@ -154,7 +155,7 @@ def _expectation(expected: Expected, recorded: Mapping[str, Array], reference: s
     rule = rule_of(expected)
     # Values that are the centre, rounded once, use none of a budget.
     uses_budget = expected.HAS_BUDGET and (reference != "float64" or not isinstance(expected, Budgeted))
-    own_score = min(judge(expected, recorded, Leniency()).score, 1.0) if uses_budget else 0.0
+    own_score = min(judge(expected, recorded, Leniency()).score, _HIGHEST_SCORE) if uses_budget else 0.0
     return Expectation(
         name=expected.name,
         dtype=expected.dtype,

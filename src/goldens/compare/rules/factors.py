@@ -32,6 +32,7 @@ class Factors(Expected):
     centre: Array | None = fact("centre", None)  # for a spectrum: the float64 eigenvalues
     condition: Array | None = fact("condition", None)  # for a spectrum: κ, of each of those
     independence: Array | None = fact("independence", None)  # for eig: the least singular value of the true vectors
+    is_open: Array | None = fact("open", None)  # the elements of matrices that have no factors in this dtype
 
     @property
     def unit(self) -> float:
@@ -39,6 +40,12 @@ class Factors(Expected):
         return FORMATS[self.dtype].eps / 2
 
     def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
+        scoring = self._by_residuals(found)
+        if self.is_open is not None:
+            scoring.scores[self.is_open.reshape(-1)] = 0
+        return scoring
+
+    def _by_residuals(self, found: Mapping[str, Array]) -> Scoring:
         matrix, got = widen(self.matrix), widen(found[self.name])
         if self.kind == "spectrum":
             radius = THRESHOLD * _FEWEST_ROWS * self.unit * _norm(matrix)[..., None]

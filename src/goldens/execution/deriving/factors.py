@@ -1,5 +1,6 @@
 """Deriving the `factors` rule: decompositions whose vectors have arbitrary signs."""
 
+import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -9,7 +10,8 @@ import torch
 
 from goldens.arrays.content import Array
 from goldens.compare.rules import Leniency, judge
-from goldens.compare.rules.factors import Factors, least_singular_value
+from goldens.compare.rules.factors import Factors, largest, least_singular_value
+from goldens.compare.rules.formats import FORMATS, Format, widen
 from goldens.execution.deriving import storing
 from goldens.execution.deriving.evidence import Evidence
 from goldens.execution.tensors import to_array
@@ -52,7 +54,8 @@ def _record(evidence: Evidence, name: str, step: Step) -> Factors | None:
         if kind != "eig":
             return None  # singular values and a Hermitian matrix's eigenvalues come in order, and are calibrated
         values, vectors = torch.linalg.eig(matrix)
-        return record(kind="spectrum", centre=to_array(values), condition=_condition(vectors))
+        spectrum = record(kind="spectrum", centre=to_array(values), condition=_condition(vectors))
+        return _opened(spectrum, evidence.natives)
     factor_names = [it for it in names if it]
     returned = [refs[it] for it in factor_names]
     if _returns_v(returned, step):
@@ -60,11 +63,28 @@ def _record(evidence: Evidence, name: str, step: Step) -> Factors | None:
     if returned != step.outputs:
         return None
     independence = _independence(matrix) if kind == "eig" else None
-    factors = record(kind=kind, factor_names=factor_names, independence=independence)
+    factors = _opened(record(kind=kind, factor_names=factor_names, independence=independence), evidence.natives)
     own_score = judge(factors, evidence.natives, Leniency()).score
     if 1 < _MARGIN_OVER_CPU * own_score < _MOST_WIDENING:
         factors.widening = round(_MARGIN_OVER_CPU * own_score, 1)
     return factors
+
+
+def _opened(record: Factors, natives: Mapping[str, Array]) -> Factors:
+    """PyTorch promises nothing for a matrix out of range. If the CPU's factors of it fail, any kernel's may."""
+    is_out = _is_out_of_range(widen(record.matrix), FORMATS[record.dtype]).reshape(-1, 1)
+    if is_out.any():
+        wrong = (judge(record, natives, Leniency()).scores > 1).reshape(len(is_out), -1)
+        if (is_open := is_out & wrong.any(axis=1, keepdims=True)).any():
+            record.is_open = np.broadcast_to(is_open, wrong.shape).reshape(record.values.shape).copy()
+    return record
+
+
+def _is_out_of_range(matrices: Array, form: Format) -> Array:
+    """Not finite, or all subnormal, or so large that a singular value may overflow."""
+    sizes = largest(matrices)
+    fits = sizes <= form.largest / math.sqrt(math.prod(matrices.shape[-2:]))
+    return np.asarray(~fits | ((sizes > 0) & (sizes < 2.0**form.min_exponent)))
 
 
 def _name_of(refs: Mapping[str, Ref], output: Ref | None) -> str | None:
