@@ -74,7 +74,10 @@ def test_known_inductor_bugs_are_still_bugs(empty):
         "corners/sum.028",
         "corners/sum.536",
     ]
-    assert empty.replay(*FROM_SHIPPED, *names, mode="compiled").statuses() == {
+    done = empty.replay(*FROM_SHIPPED, *names, mode="compiled")
+    sums = {"AVX2": ("pass", "xfail"), "AVX512": ("xfail", "pass")}  # each vector width has a bug of its own
+    odd_bool, eight_bits = sums[done.lines[0]["environment"]["capability"]]
+    assert done.statuses() == {
         "ignored_bias[dtype=float32,beta=0,rows=1,k=5]": "pass",
         "ignored_bias[dtype=float32,beta=0.0,rows=1,k=5]": "xfail",
         "layout[dtype=int8,layout=expanded]": "xfail",
@@ -82,8 +85,8 @@ def test_known_inductor_bugs_are_still_bugs(empty):
         "out[dtype=float32,out=resized]": "skip",
         "out[dtype=float32,out=stepped]": "skip",
         "out[dtype=float32,out=transposed]": "skip",
-        "sum.028": "pass",
-        "sum.536": "xfail",
+        "sum.028": odd_bool,
+        "sum.536": eight_bits,
     }
 
 

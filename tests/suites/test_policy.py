@@ -1,5 +1,5 @@
 import pytest
-from workspace import DROPS_LAST, STAND_IN, TESTS
+from workspace import DROPS_LAST, SCALAR_KERNELS, STAND_IN, TESTS
 
 pytestmark = pytest.mark.slow
 
@@ -34,6 +34,12 @@ def test_a_rule_applies_only_where_all_its_conditions_hold(small):
     )
     small.policy("".join(rules))
     assert list(small.replay(device="npu", env=STAND_IN).statuses().values()) == ["pass", "pass", "skip", "skip"]
+
+
+def test_a_rule_may_name_the_cpus_vector_instructions(small):
+    rules = "op = 'torch.sum'\ncapability = ['avx2', 'DEFAULT']", "capability = ['avx2', 'avx512']"
+    small.policy("".join(f"[[skip]]\nreason = 'r'\n{rule}\n" for rule in rules))
+    assert list(small.replay(env=SCALAR_KERNELS).statuses().values()) == ["pass", "pass", "skip", "skip"]
 
 
 def test_a_known_failure_excuses_only_that_failure(small):
@@ -100,6 +106,7 @@ def test_a_profile_passes_a_defensible_design_and_a_failure_names_it(empty):
         ("[[profile]]\nreason = 'r'\nallow = 'hf23'", "hf32"),
         ("[[tolerance]]\nreason = 'r'\nrtol = nan", "finite"),
         ("[[skip]]\nreason = 'r'\ntorch = 'new'", "not a version"),
+        ("[[skip]]\nreason = 'r'\ncapability = 'AVX-512'", "did you mean 'avx512'"),
         ("[[skip]]\nreason = 'cut of", "not valid TOML"),
     ],
 )

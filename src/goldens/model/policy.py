@@ -23,6 +23,7 @@ PROFILES = (
     "any_tie",
 )
 EXCUSABLE = ("fail", "error", "crash", "timeout")
+CAPABILITIES = ("default", "no avx", "avx2", "avx512", "sve128", "sve256", "vsx", "z vector")  # as torch names them
 VERSIONED = ("torch", "torch_npu", "cann")
 
 
@@ -36,6 +37,7 @@ class PolicyRule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     op: tuple[str, ...] = ()
     device: tuple[str, ...] = ()
     soc: tuple[str, ...] = ()
+    capability: tuple[str, ...] = ()  # the CPU's vector instructions
     mode: tuple[str, ...] = ()
     backend: tuple[str, ...] = ()
     impl: bool | None = None
@@ -125,6 +127,7 @@ def _holds_in(rule: PolicyRule, environment: Mapping[str, str]) -> bool:
     return (
         (not rule.device or environment["device"] in rule.device)
         and (not rule.soc or chip_matches(environment.get("chip", ""), rule.soc))
+        and (not rule.capability or environment.get("capability", "").lower() in rule.capability)
         and all(_in_range(environment.get(name, ""), getattr(rule, name)) for name in VERSIONED)
     )
 

@@ -8,14 +8,14 @@ import msgspec
 from goldens.errors import GoldensError, check_format, check_keys
 from goldens.model.device_names import check_device
 from goldens.model.ops import canonical_op, is_function
-from goldens.model.policy import EXCUSABLE, PROFILES, VERSIONED, PolicyRule
+from goldens.model.policy import CAPABILITIES, EXCUSABLE, PROFILES, VERSIONED, PolicyRule
 from goldens.model.results import MODES
 from goldens.store.store import POLICY_FILE, Store
 from goldens.suites import text
 
 POLICY_FORMAT = 1
 
-_CONDITIONS = ("cases", "case", "hash", "op", "device", "soc", "mode", "backend", "impl", *VERSIONED)
+_CONDITIONS = ("cases", "case", "hash", "op", "device", "soc", "capability", "mode", "backend", "impl", *VERSIONED)
 _ACTIONS = {
     "skip": (),
     "xfail": ("status", "message", "seen", "share_of_calls"),
@@ -23,8 +23,8 @@ _ACTIONS = {
     "profile": ("allow",),
     "repeatable": (),
 }
-_LISTS = ("cases", "op", "device", "soc", "mode", "backend", "status", "allow")
-_CHOICES = {"mode": MODES, "status": EXCUSABLE, "allow": PROFILES}
+_LISTS = ("cases", "op", "device", "soc", "capability", "mode", "backend", "status", "allow")
+_CHOICES = {"capability": CAPABILITIES, "mode": MODES, "status": EXCUSABLE, "allow": PROFILES}
 
 
 def load_policy(store: Store) -> list[PolicyRule]:
@@ -54,6 +54,8 @@ def _rule(action: str, label: str, table: dict[str, Any]) -> PolicyRule:
         if fields.get(key) in ([], ""):
             raise GoldensError(f"{key} is empty; leave it out to match everything, or delete the rule")
     rule = msgspec.convert({**fields, "action": action, "label": label}, PolicyRule)
+    # torch prints it in capitals, and reads it in small letters.
+    rule = msgspec.structs.replace(rule, capability=tuple(map(str.lower, rule.capability)))
     for device in rule.device:
         check_device(device)
     for key, choices in _CHOICES.items():
