@@ -60,6 +60,18 @@ name = "batch"
 op = "torch.linalg.qr"
 args = [{ dtype = "float32", values = [[[1, 2], [3, 4]], [[nan, 2], [3, 4]]] }]
 """
+NO_ELEMENTS = """
+[[case]]
+name = "svd"
+op = "torch.linalg.svd"
+args = [{ shape = [5, 0], dtype = "float32", normal = [0, 1] }]
+
+[[case]]
+name = "qr"
+op = "torch.linalg.qr"
+args = [{ shape = [2, 5, 0], dtype = "float32", normal = [0, 1] }]
+kwargs = { mode = "complete" }
+"""
 
 
 def test_a_cpu_that_drifts_widens_the_bound_and_a_wrong_one_fails_with_its_own_bits(empty):
@@ -80,6 +92,13 @@ def test_a_matrix_out_of_range_is_not_judged_but_the_rest_of_its_batch_is(empty)
     assert "finite inputs of an ordinary size" in done.of("subnormal")["message"]
     done = empty.replay("s/batch", empty.impl("torch.linalg.qr", kernel.format(-1.01)), code=1)
     assert done.of("batch")["failures"][0]["count"] == 4
+
+
+def test_a_matrix_with_no_elements_is_in_range_and_its_full_basis_is_judged(empty):
+    empty.recorded("s.toml", NO_ELEMENTS)
+    assert empty.replay().statuses() == {"svd": "pass", "qr": "pass"}
+    kernel = "def kernel(x):\n    u, s, vh = torch.linalg.svd(x)\n    return 2 * u, s, vh"
+    assert empty.replay("s/svd", empty.impl("torch.linalg.svd", kernel), code=1).statuses() == {"svd": "fail"}
 
 
 def test_such_a_golden_of_the_first_release_is_no_pass_and_can_be_upgraded(empty):

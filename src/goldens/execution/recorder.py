@@ -181,7 +181,12 @@ def check_recordable(subject: calls.Subject, call: Call, inputs: Mapping[str, In
     traced = native.traced()
     judged, _ = judged_tensors(native, traced.written_inputs)
     if may_be_refused(traced.trace):
-        choose_rules(traced.trace, traced.refs, judged, call, "0")
+        try:
+            choose_rules(traced.trace, traced.refs, judged, call, "0")
+        except GoldensError:
+            raise
+        except Exception as error:  # the call itself ran, so the CPU must not be blamed
+            raise Unrecordable("no rule could be derived", describe(error, 200)) from None
     return native.observed
 
 

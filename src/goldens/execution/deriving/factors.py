@@ -83,7 +83,8 @@ def _opened(record: Factors, natives: Mapping[str, Array]) -> Factors:
 def _is_out_of_range(matrices: Array, form: Format) -> Array:
     """Not finite, or all subnormal, or so large that a singular value may overflow."""
     sizes = largest(matrices)
-    fits = sizes <= form.largest / math.sqrt(math.prod(matrices.shape[-2:]))
+    elements = max(1, math.prod(matrices.shape[-2:]))  # a matrix with none still has a full basis to judge
+    fits = sizes <= form.largest / math.sqrt(elements)
     return np.asarray(~fits | ((sizes > 0) & (sizes < 2.0**form.min_exponent)))
 
 
