@@ -92,6 +92,7 @@ class Replaying:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         with self.session.pool:
             self._problems = [describe_lost(self.session.lost)] if self.session.lost else []
+            self._problems += self.session.unused
             self._problems += [*map(describe_idle, idle_modes(self._outcomes)), *self._kernel_use.problems()]
         if self._problems and not session.exitstatus and not hasattr(session.config, "workerinput"):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
@@ -125,7 +126,7 @@ class _Replay(pytest.Item):
         result = self._replaying.result(self._case, self._mode)
         row = result_row(result)
         self.user_properties.append(("goldens_trial", kind_of_trial(result)))
-        if row.label == "skip":
+        if row.label == "skip" and not result.unchecked:
             pytest.skip(row.message)
         text = printable("\n".join([f"{row.label}: {row.message}", *row.notes, row.log]).strip())
         if row.label == "xfail":

@@ -1,4 +1,4 @@
-/* Enough of CANN's runtime for the real torch_npu to load. Memory is the host's, and kernels compute nothing.
+/* Enough of CANN's runtime for the real torch_npu to load. Memory is the host's, and legacy kernels compute nothing.
    FAKE_SOC names the chip, FAKE_COUNT is the number of cards, and FAKE_OP_ERR fails launches while it is set. */
 #include <stdint.h>
 #include <stdlib.h>
@@ -30,9 +30,6 @@ int aclrtFree(void *block) { free(block); return 0; }
 int aclrtFreeHost(void *block) { free(block); return 0; }
 int aclrtGetMemInfo(int kind, size_t *free_bytes, size_t *total) { *free_bytes = *total = CARD_BYTES; return 0; }
 int aclrtMemcpy(void *to, size_t room, const void *from, size_t size, int kind) { memmove(to, from, size); return 0; }
-int aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size, int kind, void *stream) {
-  return aclrtMemcpy(to, room, from, size, kind);
-}
 
 int aclrtCreateStream(void **stream) { *stream = malloc(8); return 0; }
 int aclrtCreateStreamWithConfig(void **stream, unsigned priority, unsigned flags) { return aclrtCreateStream(stream); }
@@ -53,3 +50,19 @@ int aclopCompileAndExecute(const char *op, int input_count, void *input_kinds, B
 size_t aclGetCompileoptSize(int option) { return 8; }
 int aclGetCompileopt(int option, char *value, size_t size) { strcpy(value, "disable"); return 0; }
 int aclrtGetSysParamOpt(int option, int64_t *value) { *value = 0; return 0; }
+
+/* What the compilers ask about the chip. */
+enum { CUBE_CORES = 20, VECTOR_CORES = 40, L2_BYTES = 192 << 20 }; /* as on a 910B3 */
+
+int aclGetDeviceCapability(uint32_t card, int kind, int64_t *value) {
+  *value = kind == 0 ? CUBE_CORES : kind == 1 ? VECTOR_CORES : L2_BYTES;
+  return 0;
+}
+int aclrtGetDeviceResLimit(int card, int kind, uint32_t *value) { *value = kind ? VECTOR_CORES : CUBE_CORES; return 0; }
+int aclrtGetStreamResLimit(void *stream, int kind, uint32_t *value) { return aclrtGetDeviceResLimit(0, kind, value); }
+
+/* Everything takes one millisecond. */
+int aclrtCreateEventWithFlag(void **event, uint32_t flags) { *event = malloc(8); return 0; }
+int aclrtCreateEventExWithFlag(void **event, uint32_t flags) { return aclrtCreateEventWithFlag(event, flags); }
+int aclrtQueryEventStatus(void *event, int *is_complete) { *is_complete = 1; return 0; }
+int aclrtEventElapsedTime(float *milliseconds, void *start, void *end) { *milliseconds = 1; return 0; }

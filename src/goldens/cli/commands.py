@@ -6,7 +6,7 @@ import shlex
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -164,7 +164,8 @@ def history(given: Namespace) -> int:
     from goldens.report import history_page, history_text
     from goldens.workflows.history import history
 
-    with files.claimed([given.html] if given.html else []), shown() as progress:
+    claim = files.claimed(Path(given.html), files.PAGE_BEGINNING) if given.html else nullcontext()
+    with claim, shown() as progress:
         found = history(given.runs, progress)
         if given.html:
             files.write_text(Path(given.html), history_page.html(found))
@@ -185,6 +186,7 @@ def excuse(given: Namespace) -> int:
     _print(_some([f"{it['status']}: {it['case']} ({it['mode']})" for it in done.added], given.all))
     spent = [f"no longer applies: {rule.label}, for {rule.case}: {why}" for rule, why in done.spent.items()]
     _print(_some(spent, given.all))
+    _print(_some([f"kept: {rule.label}, for {rule.case}: {why}" for rule, why in done.unconfirmed.items()], given.all))
     for rule, names in done.too_wide.items():
         _print([f"no longer applies: {rule.label}, to {first_and_more(names)}: it passes; narrow that rule by hand"])
     _print((f"note: {problem}" for problem in done.problems), errors=True)
@@ -196,11 +198,12 @@ def excuse(given: Namespace) -> int:
 
 def repro(given: Namespace) -> int:
     """write a folder that shows a case's failure with torch and NumPy alone"""
-    from goldens.workflows.repro import repro
+    from goldens.workflows.repro import repro, users_files
 
     flags = _named(given, "device backend imports allow_code") | {"modes": given.mode, "impl": parse_impl(given.impl)}
     run = Run(given.run_file) if given.run_file else None
     folder = repro(_store(given), given.case, run, flags, Path(given.out) if given.out else None)
+    _print([f"your own code and data in it: {', '.join(users_files(folder))}"])
     _print([f"wrote {folder}; run `python {folder / 'repro.py'}`"])
     return 0
 
@@ -211,8 +214,10 @@ def pack(given: Namespace) -> int:
 
     target, since = Path(given.out), None if given.since is None else Path(given.since)
     with shown() as progress:
-        count = pack(_store(given), Selection(given.select, given.tag), target, progress, since)
-    _print([f"packed {count:,} cases into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
+        done = pack(_store(given), Selection(given.select, given.tag), target, progress, since)
+    if done.dropped:
+        _print([f"note: {first_and_more(done.dropped)}: no longer in the store, so the update removes that too"])
+    _print([f"packed {done.cases:,} cases into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
     _print([f"it is an update, and needs {since.name} in its folder"] if since else [])
     return 0
 

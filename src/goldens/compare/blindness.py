@@ -11,6 +11,11 @@ _CAPPED_SCORE = 1.0  # goldens 1.0 wrote this for any recorded values that fail
 def of_recorded(tensor: Expectation) -> str:
     if not (tensor.sight and tensor.sight.is_blind):
         return ""
+    if sight.COARSE in tensor.sight.misses:
+        return (
+            f"the golden is blind: it passes {tensor.name} {sight.coarsest_allowed(tensor.dtype):.0%} off, since the "
+            "CPU's own steps in half precision lose that much; use a smaller case, or a reference in float32"
+        )
     if tensor.rule == "given":
         cause, remedy = "its tolerance is as large as its values", "narrow the tolerance, or scale the inputs up"
     elif tensor.rule == "factors" and "open" in tensor.facts:

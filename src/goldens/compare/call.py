@@ -1,6 +1,6 @@
 """The verdict on everything that a call did: structure, values, inputs and the bytes around them."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from goldens.arrays.content import Array, fast_digest, strided
-from goldens.arrays.dtypes import name_of
-from goldens.compare import blindness, failures, rules
+from goldens.compare import blindness, failures, rules, structure
 from goldens.compare.rule_table import find_rule, record_of
 from goldens.compare.sight import SHARP, sight_of
 from goldens.errors import Stale
 from goldens.model.golden import Expectation, GoldenMeta, MemoryFault, Returned, Sight
 from goldens.model.inputs import Input
-from goldens.model.ops import is_function, short_name
+from goldens.model.ops import is_function, is_program, short_name
 from goldens.model.policy import PROFILES
 from goldens.model.results import Checked, Failure
 from goldens.model.values import TensorSpec
@@ -41,6 +40,7 @@ class Observed:
     bases: dict[str, Array]  # each base buffer, by the position of the input that owns it
     layouts: dict[str, Layout | None]  # where each input now lies in its base; None if it has left it
     memory_faults: list[MemoryFault] = field(default_factory=list)
+    side_effects: dict[str, str] = field(default_factory=dict)  # a message for each, by name
 
 
 @dataclass
@@ -98,20 +98,34 @@ def judge_call(
     inputs: Mapping[str, Input],
     leniency: rules.Leniency,
 ) -> Verdict:
+    """Judge all that a call did. Values are judged even where the structure is wrong, so no excuse hides them."""
     meta = golden.meta
     arrays = observed.arrays | {base_name(position): base for position, base in observed.bases.items()}
-    if len(meta.returned) == len(observed.returned) == 1:  # a lone value may come in any container
-        wanted, got = meta.returned[0].name, observed.returned[0].name
-        if wanted != got and got in arrays:
-            arrays[wanted] = arrays[got]
-    broken = list(_check_returned(meta.returned, observed.returned)) or list(_check_shapes(meta, arrays))
-    if broken:
-        return Verdict(broken)
-    verdict = judge_tensors(golden, by_truth(arrays, inputs), leniency, _before(specs, inputs))
-    if side_effects := [*_check_inputs(meta, observed, specs, inputs), *_check_memory(meta, observed)]:
-        verdict.failures += side_effects
-        verdict.profile = ""
+    before = _before(specs, inputs)
+    wrong_structure, arrays = structure.fit(meta, observed.returned, arrays, before)
+    verdict = judge_tensors(golden, by_truth(arrays, inputs), leniency, before)
+    side_effects = [*_check_inputs(meta, observed, specs, inputs), *_check_memory(meta, observed)]
+    side_effects += judge_side_effects(meta, observed.side_effects)
+    if wrong_structure or side_effects:
+        verdict.failures, verdict.profile = wrong_structure + verdict.failures + side_effects, ""
     return verdict
+
+
+def judge_side_effects(meta: GoldenMeta, found: Mapping[str, str]) -> list[Failure]:
+    """Fail each side effect that the reference does not have. `found` has a message for each, by name."""
+    allowed = _may_have_had(meta, found) if meta.side_effects is None else meta.side_effects
+    # A device may fill `out=` before it checks what the CPU checks first.
+    return [Failure(name, text) for name, text in found.items() if name not in allowed and not name.startswith("out")]
+
+
+def _may_have_had(meta: GoldenMeta, names: Iterable[str]) -> list[str]:
+    """For a golden from before 1.2, which does not list its reference's side effects: those that it may have had."""
+    call = meta.call
+    ops = [short_name(it) for it in (call.op, *(op for program in call.programs.values() for op in program.ops()))]
+    if is_function(call.op) or "requires_grad_" in ops:
+        return list(names)
+    writes = is_program(call.op) or ops[0].endswith("_")
+    return [it.position for it in meta.inputs if writes or not it.position.startswith("args")]
 
 
 def by_truth(arrays: dict[str, Array], inputs: Mapping[str, Input]) -> dict[str, Array]:
@@ -125,13 +139,17 @@ def by_truth(arrays: dict[str, Array], inputs: Mapping[str, Input]) -> dict[str,
 
 
 def judge_tensors(
-    golden: Golden, arrays: Mapping[str, Array], leniency: rules.Leniency, before: Mapping[str, Array]
+    golden: Golden, arrays: Mapping[str, Array], of_call: rules.Leniency, before: Mapping[str, Array]
 ) -> Verdict:
-    verdict = Verdict()
-    digests = {tensor.name: fast_digest(arrays[tensor.name]) for tensor in golden.meta.tensors}
-    identical = {tensor.name for tensor in golden.meta.tensors if digests[tensor.name] == tensor.digest}
+    """Judge the values of the golden's tensors. Those that `arrays` lacks are left out, and so is what reads them."""
+    verdict, tensors = Verdict(), golden.meta.tensors
+    if not all(tensor.name in arrays for tensor in tensors):
+        tensors = [it for it in tensors if it.name in arrays and not _record_of(it).READS_SIBLINGS]
+    digests = {tensor.name: fast_digest(arrays[tensor.name]) for tensor in tensors}
+    identical = {tensor.name for tensor in tensors if digests[tensor.name] == tensor.digest}
     failed = []
-    for tensor in golden.meta.tensors:
+    for tensor in tensors:
+        leniency = of_call.of(tensor.name)
         is_replaced = rules.is_replaced(_record_of(tensor), tensor.dtype, leniency)  # by the policy's own tolerance
         seen, why_blind = (None, "") if is_replaced else sight_and_blindness(golden, tensor)
         verdict.blindness = verdict.blindness or why_blind
@@ -153,7 +171,7 @@ def judge_tensors(
             catches = widened.catches
             verdict.blindness = verdict.blindness or blindness.of_widened(tensor) * widened.is_blind
         verdict.outputs[tensor.name] = Checked(digests[tensor.name], _as_reported(score), catches)
-    if failed and not leniency.tolerance:
+    if failed and not (leniency := of_call.of(failed[0].name)).tolerance:
         verdict.profile = _best_profile(failed, arrays, leniency)
     return verdict
 
@@ -199,33 +217,6 @@ def _before(specs: Mapping[str, TensorSpec], inputs: Mapping[str, Input]) -> dic
         position: strided(inputs[owner_of(position, spec)].values, spec.shape, spec.strides, spec.offset)
         for position, spec in specs.items()
     }
-
-
-def _check_returned(wanted: list[Returned], got: list[Returned]) -> Iterator[Failure]:
-    names, found_names = [leaf.name for leaf in wanted], [leaf.name for leaf in got]
-    if names != found_names and not len(names) == len(found_names) == 1:
-        yield Failure(
-            "output", f"expected {', '.join(names) or 'nothing'}; found {', '.join(found_names) or 'nothing'}"
-        )
-        return
-    for left, right in zip(wanted, got):
-        if left.kind != right.kind:
-            yield Failure(left.name, f"expected {left.kind}, found {right.kind}")
-        elif left.alias != right.alias:
-            found = f"shares memory with {right.alias}" if right.alias else "has memory of its own"
-            wish = f"share memory with {left.alias}" if left.alias else "have memory of its own"
-            yield Failure(left.name, f"{found}, but should {wish}")
-        elif left.same_as and left.same_as != right.same_as:
-            yield Failure(left.name, f"should be {left.same_as} itself, but is another view of its memory")
-
-
-def _check_shapes(meta: GoldenMeta, arrays: Mapping[str, Array]) -> Iterator[Failure]:
-    for tensor in meta.tensors:
-        found = arrays[tensor.name]
-        if name_of(found.dtype) != tensor.dtype:
-            yield Failure(tensor.name, f"expected dtype {tensor.dtype}, found {name_of(found.dtype)}")
-        elif found.shape != tensor.shape:
-            yield Failure(tensor.name, f"expected shape {tensor.shape}, found {found.shape}")
 
 
 def _check_inputs(

@@ -12,6 +12,7 @@ from goldens.compare.rules.formats import FORMATS, chunks, widen
 from goldens.model.results import HISTOGRAM_EDGES, Failure
 
 _MAP_ROWS, _MAP_COLUMNS = 16, 64
+_MOST_RANGES = 16  # on one axis
 _FARTHEST = 1e300  # JSON has no infinity
 
 
@@ -69,6 +70,7 @@ def _at(name: str, wanted: Array, found: Array, wrong: Array, flat_index: int, a
         error_map=_error_map(wrong),
         distance=distance,
         not_finite=not_finite,
+        where=_where(wrong),
     )
 
 
@@ -85,6 +87,18 @@ def _distance(wanted: Array, found: Array, wrong: Array) -> tuple[float, int]:
             not_finite += int(np.count_nonzero(wrong[part] & ~is_finite))
     distance = error / (size or 1.0)
     return float(f"{distance:.4g}") if distance < _FARTHEST else _FARTHEST, not_finite
+
+
+def _where(wrong: Array) -> tuple[str, ...]:
+    """List for each axis the ranges of indices that have a wrong element. The narrowest gaps are closed first."""
+    axes = []
+    for axis in range(wrong.ndim) if wrong.any() else ():
+        hit = np.flatnonzero(wrong.any(axis=tuple(other for other in range(wrong.ndim) if other != axis)))
+        gaps = np.diff(hit)
+        cuts = np.flatnonzero(gaps > 1)
+        cuts = np.sort(cuts[np.argsort(-gaps[cuts], kind="stable")[: _MOST_RANGES - 1]])
+        axes.append(",".join(f"{part[0]}:{part[-1] + 1}" for part in np.split(hit, cuts + 1)))
+    return tuple(axes)
 
 
 def _worst(failure: Failure) -> str:

@@ -2,19 +2,32 @@
 
 from goldens.compare.rules import Leniency
 from goldens.model.case import CaseData
-from goldens.model.policy import Policy
+from goldens.model.dataflow import ops_behind_tensors
+from goldens.model.ops import is_program
+from goldens.model.policy import Policy, PolicyRule
 from goldens.model.results import Repeats
 
 
 def leniency_for(policy: Policy, case: CaseData, mode: str, device: str) -> tuple[Leniency, list[str]]:
-    """The leniency, and the policy's rules that gave it."""
-    opted_in = policy.matching("profile", case, mode)
-    tolerances = policy.matching("tolerance", case, mode)[:1]
-    profiles = frozenset({"hf32"} if device == "npu" and case.npu.hf32 else ()).union(
-        *(rule.allow for rule in opted_in)
-    )
-    replacement = [(rule.rule, rule.rtol, rule.atol) for rule in tolerances] or [("", None, None)]
-    return Leniency(profiles, *replacement[0]), [str(rule) for rule in opted_in + tolerances]
+    """Return the leniency, and the policy's rules that gave it.
+
+    A rule that names an op inside a program reaches only the tensors that have that op behind them.
+    """
+    rules = policy.matching("profile", case, mode), policy.matching("tolerance", case, mode)
+    by_case = frozenset({"hf32"} if device == "npu" and case.npu.hf32 else ())
+    whole = _leniency(by_case, *rules)
+    if is_program(case.op) and any(rule.op for group in rules for rule in group):
+        call = case.call
+        for name, ops in ops_behind_tensors(call.programs[call.op], call.tensors(), call.grad).items():
+            reaching = ([rule for rule in group if rule.matches_op((case.op, *ops))] for group in rules)
+            if (own := _leniency(by_case, *reaching)) != _leniency(by_case, *rules):
+                whole.narrower[name] = own
+    return whole, [str(rule) for rule in rules[0] + rules[1][:1]]
+
+
+def _leniency(by_case: frozenset[str], profiles: list[PolicyRule], tolerances: list[PolicyRule]) -> Leniency:
+    allowed = by_case.union(*(rule.allow for rule in profiles))
+    return next((Leniency(allowed, rule.rule, rule.rtol, rule.atol) for rule in tolerances), Leniency(allowed))
 
 
 def repeats_for(policy: Policy, case: CaseData, mode: str, calls: int) -> tuple[Repeats, list[str]]:

@@ -26,13 +26,15 @@ class Rule(NamedTuple):
 
 # At recording, each tensor goes to the first rule that takes it. `calibrated` takes all that is left.
 RULES = (
-    Rule("ties", 2, record="compare.rules.ties.Ties", derived_in="execution.deriving.ties"),
+    Rule("ties", 3, record="compare.rules.ties.Ties", derived_in="execution.deriving.ties"),
     Rule("exact", 2, record="compare.rules.exact.Exact", derived_in="execution.deriving.exact"),
     Rule("factors", 2, record="compare.rules.factors.Factors", derived_in="execution.deriving.factors"),
     Rule("sum", 2, record="compare.rules.sum.Sum", derived_in="execution.deriving.sum"),
-    Rule("calibrated", 2, record="compare.rules.calibrated.Calibrated", derived_in="execution.deriving.calibrated"),
+    Rule("calibrated", 3, record="compare.rules.calibrated.Calibrated", derived_in="execution.deriving.calibrated"),
     Rule("given", 1, record="compare.rules.given.Given", derived_in=None),  # the case itself holds its record
     # Where two versions share a record, only the way that it is derived has changed.
+    Rule("ties", 2, record="compare.rules.ties.Ties", derived_in=None),
+    Rule("calibrated", 2, record="compare.rules.calibrated.Calibrated", derived_in=None),
     Rule("ties", 1, record="compare.rules.ties.Ties", derived_in=None),
     Rule("exact", 1, record="compare.rules.exact.Exact", derived_in=None),
     Rule("factors", 1, record="compare.rules.factors_v1.FactorsV1", derived_in=None),

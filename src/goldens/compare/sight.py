@@ -10,10 +10,12 @@ from goldens.compare.rules import Expected, Leniency, Scoring, judge
 from goldens.compare.rules.budget import Budgeted
 from goldens.compare.rules.exact import Exact, same
 from goldens.compare.rules.formats import DOUBLE_UNIT, FORMATS, chunks, is_inexact, widen
+from goldens.compare.rules.measured import Measured
 from goldens.compare.rules.ties import Ties
 from goldens.model.golden import Sight
 
 ZEROS, FACTOR, TAIL, NEIGHBOUR, STEP = "zeros", "factor", "tail", "neighbour", "step"
+COARSE = "coarse"  # see is_too_coarse
 _IN_WORDS = {
     ZEROS: "all zeros",
     FACTOR: "a small common factor",
@@ -48,6 +50,28 @@ def sight_of(record: Expected, recorded: Mapping[str, Array], leniency: Leniency
         if not is_inexact(record.dtype):
             return _of_integers(record, trial)
         return _of_numbers(record, trial, (leniency or Leniency()).profiles)
+
+
+def is_too_coarse(record: Expected, recorded: Mapping[str, Array], sight: Sight) -> bool:
+    """Tell whether the CPU's own steps in half precision have made a budget that passes a result far off.
+
+    Such a budget says how badly the CPU computes, as in a long bfloat16 `prod`, and not what a kernel must round.
+    """
+    if not isinstance(record, Measured) or not record.has_native_error or sight.catches is None:
+        return False
+    limit = coarsest_allowed(record.dtype)
+    if sight.catches <= limit:
+        return False
+    record = _sampled(record)
+    with np.errstate(all="ignore"):
+        wrong = (widen(record.values) * (1 + sign * limit) for sign in (1, -1))
+        return any(judge(record, {**recorded, record.name: it}, Leniency()).score <= 1 for it in wrong)
+
+
+def coarsest_allowed(dtype: str) -> float:
+    """Return the relative error that a golden of this dtype must catch, if half-precision steps lie behind it."""
+    form = FORMATS[dtype] if FORMATS[dtype].is_half else FORMATS["bfloat16"]
+    return min(_BLIND_FACTOR, max(_SMALL_FACTOR, _SMALL_FACTOR_EPS * form.eps))
 
 
 def describe(sight: Sight) -> str:

@@ -15,7 +15,7 @@ _LEAST, _MOST = 1 / 8, 2
 
 def is_as_strict(old: Golden, new: Golden) -> bool:
     """A function can be rewritten to give the same result by steps that round far more, or far less."""
-    if old.meta.memory_faults != new.meta.memory_faults:
+    if (old.meta.memory_faults, old.meta.side_effects) != (new.meta.memory_faults, new.meta.side_effects):
         return False
     return all(_alike(old.expected(a), new.expected(b)) for a, b in zip(old.meta.tensors, new.meta.tensors))
 

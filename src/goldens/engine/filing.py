@@ -1,5 +1,7 @@
 """Suites from what users already have. A child process finds the calls; this files them in the store."""
 
+import hashlib
+import re
 import subprocess
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -16,6 +18,7 @@ from goldens.store.writer import Writer
 from goldens.suites.catalog import suite_files
 from goldens.workers.process import module_command, torch_variables
 
+_HEADING = re.compile(rb"^# (Captured from|Adopted from|From PyTorch's|Generated with|Shrunk from) ", re.MULTILINE)
 find_decoder = msgspec.json.Decoder(Find)
 
 
@@ -50,6 +53,14 @@ def suite_path(store: Store, suite: str, force: bool, extension: str = "toml") -
             remedy = "choose another name" + ", or replace it with --force" * (file == name)
             raise GoldensError(f"{store.label(file)} exists; {remedy}")
     return store.path / name
+
+
+def write_suite(writer: Writer, file: Path, text: str) -> None:
+    """Write a suite. One that it replaces stays beside it as a backup, unless the same command wrote that too."""
+    old = writer.store.files.read(f"cases/{file.name}")
+    if old and _HEADING.findall(old)[-1:] != _HEADING.findall(text.encode())[-1:]:
+        writer.write(f"cases/{file.name}.{hashlib.sha256(old).hexdigest()[:8]}.bak", old)
+    writer.write(f"cases/{file.name}", text.encode())
 
 
 def start_source(module: str, order: CaptureOrder | OpInfoOrder) -> "subprocess.Popen[bytes]":
@@ -105,4 +116,4 @@ def file_away(
     harvest.cases, harvest.ops = len(kept), {case.op for case in kept.values()}
     if kept:
         text = "# " + "".join(filter(str.isprintable, origin)) + ".\n\n" + "".join(case.table for case in kept.values())
-        writer.write(f"cases/{harvest.file.name}", text.encode())
+        write_suite(writer, harvest.file, text)

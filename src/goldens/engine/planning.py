@@ -22,7 +22,7 @@ class Picked:
         """The case's manifest line, if it describes the case as it is now."""
         entry = self.entries.get(case.name)
         if self.suite.stale:
-            raise Stale(f"{self.suite.label} has changed since it was recorded; run `goldens record`")
+            raise Stale(f"{self.suite.changed} has changed since it was recorded; run `goldens record`")
         if entry is None:
             raise Missing("it has no golden in this baseline; run `goldens record`")
         if entry.hash != case.hash:

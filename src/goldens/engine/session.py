@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from goldens.engine.options import Target
 from goldens.engine.planning import Picked, pick
+from goldens.engine.unused import unused_parts
 from goldens.errors import GoldensError, UnusableGolden, suggest
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
 from goldens.model.excuses import flaw_of_message
 from goldens.model.ops import is_function
 from goldens.model.policy import Policy
+from goldens.model.redaction import redact
 from goldens.model.results import Incident, Result
 from goldens.model.tasks import Died, Ready, Replayed, ReplayTask, Setup
 from goldens.model.traits import new_result
@@ -49,11 +51,13 @@ class Session:
         self.pool = open_pool(setup, target.timeout, target.cards, ray)
         self.suites: dict[str, Picked] = {}
         self.lost: list[str] = []
+        self.unused: list[str] = []  # a message for each file or rule of the store that checks nothing
         self._policies: list[tuple[dict[str, str], Policy]] = []
 
     def plan(self, selection: Selection) -> list[CaseData]:
         self.suites = {picked.suite.name: picked for picked in pick(self.store, selection, self.lost)}
         cases = [case for picked in self.suites.values() for case in picked.cases]
+        self.unused = unused_parts(self.store, selection, self.rules, self.suites)
         kinds = {case.ops for case in cases}
         running = {name for ops in kinds for name in kernels_that_run(ops, self.target.kernels)}
         for op in self.target.kernels.keys() - running:
@@ -97,7 +101,7 @@ class Session:
         yield from unusable
 
     def _runs_code(self, case: CaseData) -> bool:
-        return is_function(case.op) and case.op not in self.target.kernels
+        return is_function(case.op) and not kernels_that_run(case.ops, self.target.kernels)
 
     def task(self, case: CaseData, mode: str) -> ReplayTask:
         picked = self.suites[case.suite]
@@ -111,12 +115,14 @@ class Session:
         if isinstance(answer, Died):
             result, outputs = new_result(task.case, task.mode, answer.status, answer.message), None
             result.golden, result.log = task.outputs_digest, answer.log
-            if answer.flaws:  # so that an excuse for the crash does not hide them
-                result.flaws = (*answer.flaws, flaw_of_message(answer.message))
+            if flaws := answer.last_call.flaws:  # so that an excuse for the crash does not hide them
+                result.flaws = (*flaws, flaw_of_message(answer.message))
                 result.message += "\ncalls before that one were wrong too"
         else:
             result, outputs = answer.result, answer.outputs
         self._policy(worker.environment).excuse(task.case, result)
+        if result.message or result.log:
+            result.message, result.log = redact(result.message), redact(result.log)
         return Judged(result, worker, outputs if result.status == "fail" else None)
 
     def _policy(self, environment: dict[str, str]) -> Policy:

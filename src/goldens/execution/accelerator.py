@@ -1,6 +1,7 @@
 """What CUDA and Ascend devices have in common: cards, streams and a caching allocator."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -8,6 +9,7 @@ import torch
 from goldens.compare.explain import POISON_BYTE
 from goldens.errors import GoldensError
 from goldens.execution.device import Device
+from goldens.execution.tracing import activity
 
 _PATTERN_BYTES = 32 << 20
 _RELEASE_ABOVE_BYTES = 64 << 20
@@ -33,6 +35,15 @@ class Accelerator(Device):
 
     def synchronize(self) -> None:
         self.api.synchronize()
+
+    def random_seed(self) -> int | None:
+        return self.api.initial_seed() if hasattr(self.api, "initial_seed") else None
+
+    def set_random_seed(self, seed: int) -> None:
+        self.api.manual_seed(seed)
+
+    def watched(self) -> AbstractContextManager[activity.Activity]:
+        return activity.watched(self.name)
 
     def poison_free_memory(self, output_bytes: Sequence[int]) -> None:
         # Earlier results go first: once released, the driver may hand their memory back at any time.

@@ -3,30 +3,27 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, NamedTuple
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from goldens.arrays.content import Array
 from goldens.arrays.dtypes import ITEM_SIZES, is_inexact
 from goldens.compare import raising
-from goldens.compare.call import Golden, Observed, Verdict, judge_call
-from goldens.compare.rule_table import is_outdated
-from goldens.compare.rules import Leniency
+from goldens.compare.call import judge_side_effects
 from goldens.errors import GoldensError, UnusableGolden, describe
-from goldens.execution import calls, host_memory, memory_faults, saved_statistics, timing, variables
+from goldens.execution import calls, host_memory, memory_faults, timing, variables
+from goldens.execution.attempt import Attempt, Outcome, RunAgain
+from goldens.execution.call_sequence import CallSequence, Finished, Raising
 from goldens.execution.calls import Subject
 from goldens.execution.device import Device
-from goldens.execution.tally import Tally
+from goldens.execution.operators import Operator
+from goldens.execution.side_effects import GeneratorWatch
 from goldens.execution.tracing import process_state
 from goldens.execution.tracing.activity import Activity
-from goldens.model.case import Call
-from goldens.model.inputs import Input
-from goldens.model.npu import NpuOptions
 from goldens.model.ops import short_name
-from goldens.model.results import UNCHECKED, Flaw, Repeats, Result, Status, describe_profile
-from goldens.model.values import TensorSpec
+from goldens.model.tasks import Calling
 
 if TYPE_CHECKING:
     from goldens.execution.tracing.compiling import Compiled
@@ -35,37 +32,6 @@ ON_HOST = "the op would fall back to the CPU, so the NPU did not compute it"
 _OWN_DOWNLOAD = "the kernel itself fetched a tensor"
 _RETURN_HOST_TENSORS = ("_pack_padded_sequence",)
 _TRANSFERS = ("to", "_to_copy", "copy", "copy_", "type_as")
-_MORE_CALLS_OF_A_KEEPER = 4  # enough to come round in a kernel that takes turns among three buffers
-
-
-class Outcome(Exception):
-    """Ends a case early with a status."""
-
-    def __init__(self, status: Status, message: str = "") -> None:
-        self.status, self.message = status, message
-
-
-@dataclass
-class Attempt:
-    """One case in one mode. The bench fills in its result."""
-
-    call: Call
-    specs: dict[str, TensorSpec]
-    options: NpuOptions
-    golden: Golden
-    inputs: dict[str, Input]
-    leniency: Leniency
-    result: Result
-    upstream: dict[int, Array] = field(default_factory=dict)  # incoming gradients, by output
-    repeats: Repeats = Repeats()
-    is_timed: bool = False
-    wrong: dict[str, Array] = field(default_factory=dict)  # the tensors that failed
-
-
-class _Finished(NamedTuple):
-    observed: Observed
-    own_results: memory_faults.Tensors
-    is_kept: Callable[[], bool]
 
 
 class Bench:
@@ -75,18 +41,22 @@ class Bench:
         backend: str,
         scratch: str,
         preparing: Callable[[bool], None],
-        flawed: Callable[[tuple[Flaw, ...]], None],
+        calling: Callable[[Calling], None],
     ) -> None:
         """`preparing` brackets one-off work, which no case's deadline should pay for.
 
-        `flawed` hears what repeated calls did wrong before the next is made, since that may end the process.
+        `calling` hears what the parent must know before a call, since that may end the process. It renews the deadline.
         """
         self._device, self._backend, self._scratch = device, backend, scratch
-        self._preparing, self._flawed = preparing, flawed
+        self._preparing, self._calling = preparing, calling
         process_state.add_settings(device.switches())
+        self._default_switches = {name: read() for name, (read, _) in device.switches().items()}
+        self._switches_of_compiler: dict[str, str] | None = None  # those that it has read for good
         self._earlier = memory_faults.EarlierResults()
         self._has_resizable_memory = torch.empty(1, device=device.handle).untyped_storage().resizable()
         self._shared: Compiled | None = None
+        self._generators: GeneratorWatch | None = None
+        self.has_extensions = False  # --import has loaded code, which may stand behind any op
         self.compiler_problem: str | None = None  # None until the compiler has been tried
         self.is_broken = False  # the device may not be used again in this process
 
@@ -95,10 +65,12 @@ class Bench:
         self._shared = None
 
     def check(self, subject: Subject, attempt: Attempt) -> None:
+        """Run the attempt's calls and fill in its result."""
         result, device = attempt.result, self._device
         # The device's switches are first set as the subject's file left them, so that the case has the last word.
         switches = {name: value for name, value in subject.settings.items() if name in device.switches()}
         subject = replace(subject, settings={name: it for name, it in subject.settings.items() if name not in switches})
+        self._generators = GeneratorWatch(device) if self._is_users(subject) else None
         try:
             with (
                 process_state.contained(switches) if switches else nullcontext(),
@@ -109,10 +81,25 @@ class Bench:
                     self._check_eager(subject, attempt)
                 else:
                     self._check_compiled(subject, attempt)
+        except RunAgain as again:
+            attempt.again, result.status = again.order, "error"
         except (Exception, SystemExit) as error:
             outcome = self._as_outcome(error)
-            result.status, result.message = outcome.status, outcome.message
+            result.status, result.message, result.time = outcome.status, outcome.message, None
         result.blind &= result.status == "skip"  # a later call may have gone wrong
+
+    def is_untraceable(self, subject: Subject, attempt: Attempt) -> bool:
+        """Tell whether dynamo would compile nothing of the attempt's call to that subject."""
+        from goldens.execution.tracing import compiling
+
+        def call_it(function: Operator) -> None:
+            placed = calls.place(attempt.specs, attempt.inputs, self._device)
+            calls.invoke(replace(subject, function=function), attempt.call, placed)
+
+        return compiling.is_untraceable(subject.function, call_it, attempt.result.mode == "dynamic")
+
+    def _is_users(self, subject: Subject) -> bool:
+        return subject.is_users or self.has_extensions
 
     def _as_outcome(self, error: BaseException) -> Outcome:
         if isinstance(error, Outcome):
@@ -122,85 +109,70 @@ class Bench:
         self.is_broken |= not self._device.is_usable_after(error)
         return Outcome("error", describe(error))
 
-    def _renew_deadline(self) -> None:
-        self._preparing(True)
+    def _sequence(self, attempt: Attempt, **particulars: Any) -> CallSequence:
+        return CallSequence(
+            attempt,
+            as_outcome=self._as_outcome,
+            is_fault=lambda error: any(map(self._device.is_fault, raising.causes(error))),
+            is_broken=lambda: self.is_broken,
+            announce=self._calling,
+            earlier=self._earlier,
+            **particulars,
+        )
 
     def _check_eager(self, subject: Subject, attempt: Attempt) -> None:
+        variables.restore_for_eager_calls()
         named = self._passes_names(attempt, calls.HAS_NAMED_TENSORS and not subject.spelling)
-
-        def call(number: int) -> _Finished:
-            done = self._run(subject, attempt, named)
-            if isinstance(done, BaseException):
-                raise self._judge_exception(done, attempt)
-            return done
-
-        self._judge_calls(call, attempt, fewest=1, may_reuse=False)
+        self._sequence(
+            attempt,
+            call=lambda given, number: self._run(subject, given, named),
+            judge_raising=lambda done: self._judge_exception(done, attempt),
+            fewest=1,
+            may_keep_values=self._is_users(subject),
+        ).run()
         self._time(subject, attempt, named)
 
     def _check_compiled(self, subject: Subject, attempt: Attempt) -> None:
         """The first call autotunes, and runs every candidate kernel. Users get the second."""
         self._passes_names(attempt, supported=False)
-        self._require_compiler()
-        from goldens.execution.tracing.compiling import REUSING_BACKENDS
+        self._require_compiler(attempt)
+        from goldens.execution.tracing import compiling
 
         compiled = self._compiled(subject, attempt.result.mode == "dynamic")
         # Compilers leave files where they run. Only users' own code can need the current folder.
         folder = {} if subject.is_users else {process_state.FOLDER: self._scratch}
         compiled_subject = replace(subject, function=compiled.function, settings={**folder, **subject.settings})
+        has_returned = False
 
-        def call(number: int) -> _Finished:
+        def call(given: Attempt, number: int) -> Finished | Raising:
+            nonlocal has_returned
             variables.drop_substitutions()
             runs_before = compiled.graph_runs
-            # While it compiles, a compiler may do what it likes on the host.
-            done = self._run(compiled_subject, attempt, watch=number > 1)
-            if isinstance(done, BaseException):
-                raise self._judge_compiled_exception(done, subject, attempt)
+            done = self._run(compiled_subject, given, is_compiling=not has_returned)
+            if isinstance(done, Raising):
+                return done
             if compiled.graph_runs == runs_before and not attempt.golden.meta.raised:
                 self.compiler_problem = None  # a kernel's file may have turned the compiler off since it was tried
-                self._require_compiler()
+                self._require_compiler(attempt)
+                attempt.is_declined = True
                 raise Outcome("skip", "dynamo found no tensor operation in the call, so nothing was compiled")
-            attempt.result.kernels = compiled.kernels
+            attempt.result.kernels, has_returned = compiled.kernels, True
             return done
 
-        self._judge_calls(call, attempt, fewest=2, may_reuse=self._backend in REUSING_BACKENDS)
+        self._sequence(
+            attempt,
+            call=call,
+            judge_raising=lambda done: self._judge_compiled_exception(done, subject, attempt),
+            fewest=2,
+            may_keep_values=self._is_users(subject) or compiling.may_keep_values(self._backend),
+            replays_graphs=compiling.replays_graphs(self._backend),
+        ).run()
         self._time(compiled_subject, attempt)
 
-    def _judge_calls(self, call: Callable[[int], _Finished], attempt: Attempt, fewest: int, may_reuse: bool) -> None:
-        """A kernel that keeps hold of its result's memory is called again, to see whether it overwrites that."""
-        tally, repeats = Tally(attempt.repeats), attempt.repeats
-        needed, is_keeper = max(fewest, repeats.calls), False
-        while tally.calls < needed and not (tally.wrong_calls and repeats.calls == 1):
-            if tally.calls and repeats.calls > 1:
-                self._renew_deadline()
-            if tally.flaws:
-                self._flawed(tally.flaws)
-            try:
-                done = call(tally.calls + 1)
-                if not may_reuse:
-                    done.observed.memory_faults += self._earlier.reused_by(done.own_results)
-                tally.add(_judge(done.observed, attempt))
-            except Exception as error:
-                ending = self._as_outcome(error)
-                if repeats.calls == 1 or ending.status in UNCHECKED or (ending.status == "skip" and not tally.flaws):
-                    attempt.result.notes += [f"this was call {tally.calls + 1}"] * bool(tally.calls)
-                    raise
-                if ending.status != "skip":
-                    tally.add_ending(ending.status, ending.message)
-                if ending.status == "skip" or self.is_broken:
-                    break
-                continue
-            if is_keeper:
-                self._earlier.hold(done.own_results)
-            is_kept = done.is_kept
-            del done
-            if not is_keeper and not may_reuse and is_kept():
-                needed, is_keeper = max(needed, tally.calls + _MORE_CALLS_OF_A_KEEPER), True
-        _report(tally.worst or Verdict(), attempt)
-        tally.add_to(attempt.result)
-
     def _time(self, subject: Subject, attempt: Attempt, named: bool = False) -> None:
-        meta, device = attempt.golden.meta, self._device
-        if not attempt.is_timed or attempt.result.status != "pass" or meta.raised:
+        """Time a call that has passed. Then judge one more, on the inputs that the timed ones had."""
+        meta, device, result = attempt.golden.meta, self._device, attempt.result
+        if not attempt.is_timed or result.status != "pass" or meta.raised:
             return
         changes_inputs = any(it.written for it in meta.inputs) or any(it.name in attempt.specs for it in meta.tensors)
         placed = None
@@ -212,38 +184,61 @@ class Bench:
             calls.invoke(subject, attempt.call, placed, attempt.upstream, stopwatch.run)
 
         may_burst = not changes_inputs and not attempt.call.grad
-        attempt.result.time = timing.measure(call, device.synchronize, self._renew_deadline, may_burst)
+        time = timing.measure(call, device.synchronize, lambda: self._preparing(True), may_burst)
+        done = self._run(subject, attempt, named, placed=None if changes_inputs else placed)
+        if isinstance(done, Raising):
+            raise self._judge_exception(done, attempt)
+        if done.problem:
+            raise Outcome("error", done.problem)
+        if (verdict := attempt.judge(done.observed)).failures:
+            attempt.report(verdict)
+            result.notes.append("this was found after the timed calls; the calls before those were right")
+        else:
+            result.time = time
 
     def _run(
-        self, subject: Subject, attempt: Attempt, named: bool = False, watch: bool = True
-    ) -> _Finished | BaseException:
-        """What the call did, or what it raised. A fault in placing or reading is never taken for the call's own."""
+        self,
+        subject: Subject,
+        attempt: Attempt,
+        named: bool = False,
+        is_compiling: bool = False,
+        placed: calls.Placed | None = None,
+    ) -> Finished | Raising:
+        """Make one call. A fault in placing or reading is never taken for the call's own.
+
+        While it compiles, a compiler may do what it likes on the host and to the process.
+        """
         device = self._device
-        placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
+        placed = placed or calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
         outputs = (it for it in attempt.golden.meta.tensors if it.name not in placed.tensors)
         device.poison_free_memory([math.prod(it.shape) * ITEM_SIZES[it.dtype] for it in outputs])
-        watching: AbstractContextManager[Activity] = device.watched() if watch else nullcontext(Activity())
+        watching: AbstractContextManager[Activity] = nullcontext(Activity()) if is_compiling else device.watched()
+        generators = self._generators.watching(placed.changed_settings) if self._generators else nullcontext()
         raised = None
         with host_memory.poisoned():
-            with watching as activity:
+            with generators, watching as activity:
                 try:
                     leaves = calls.invoke(subject, attempt.call, placed, attempt.upstream)
                     device.synchronize()
                 except (Exception, SystemExit) as error:
                     self.is_broken |= not device.is_usable_after(error)
                     raised = error
-            _take_activity(activity, subject, attempt)
+            if is_compiling:
+                placed.changed_settings.clear()
+            problem = _take_activity(activity, subject, attempt)
             if raised is not None:
-                return raised
+                if problem:
+                    raise Outcome("error", problem)
+                return Raising(raised, partial(calls.observe_refusal, placed, attempt.inputs))
             own_results = calls.own_results(placed, leaves)
             is_kept = memory_faults.watch_keeping(own_results, self._has_resizable_memory)
             observed = calls.observe(attempt.call, placed, leaves)
-        self._require_on_device(attempt, leaves)
-        return _Finished(observed, own_results, is_kept)
+        return Finished(observed, own_results, is_kept, problem or self._find_result_on_host(attempt, leaves))
 
-    def _require_on_device(self, attempt: Attempt, leaves: calls.Leaves) -> None:
+    def _find_result_on_host(self, attempt: Attempt, leaves: calls.Leaves) -> str:
+        """Describe the first result that is not on the device, if there is one."""
         if self._device.handle.type == "cpu" or short_name(attempt.call.op) in _RETURN_HOST_TENSORS:
-            return
+            return ""
         host_gradients = {f"grad({position})" for position, spec in attempt.specs.items() if spec.host}
         for name, leaf in leaves.items():
             if (
@@ -251,7 +246,8 @@ class Bench:
                 and leaf.device.type != self._device.handle.type
                 and name not in host_gradients
             ):
-                raise Outcome("error", f"{name} is on {leaf.device}, so {self._device.name} did not compute it")
+                return f"{name} is on {leaf.device}, so {self._device.name} did not compute it"
+        return ""
 
     def _passes_names(self, attempt: Attempt, supported: bool) -> bool:
         if not any(spec.names for spec in attempt.specs.values()):
@@ -260,8 +256,8 @@ class Bench:
         attempt.result.notes.append(f"the dimension was passed by {how}")
         return supported
 
-    def _judge_exception(self, error: BaseException, attempt: Attempt) -> Outcome:
-        device = self._device
+    def _judge_exception(self, done: Raising, attempt: Attempt) -> Outcome:
+        device, error = self._device, done.error
         if notice := device.cpu_fallback(str(error)):
             return Outcome("error", f"{ON_HOST}: {notice}")
         if any(map(device.is_fault, raising.causes(error))):
@@ -269,14 +265,16 @@ class Bench:
         status, message = raising.judge_exception(error, attempt.golden.meta.raised, device.has_own_exceptions)
         if status == "pass":
             device.synchronize()  # a launch before the refusal may yet fault
+            if failures := judge_side_effects(attempt.golden.meta, done.side_effects()):
+                return Outcome("fail", "; ".join(f"{it.tensor}: {it.message}" for it in failures))
         return Outcome(status, message)
 
-    def _judge_compiled_exception(self, error: BaseException, subject: Subject, attempt: Attempt) -> Outcome:
+    def _judge_compiled_exception(self, done: Raising, subject: Subject, attempt: Attempt) -> Outcome:
         from goldens.execution.tracing import compiling
 
-        raised = attempt.golden.meta.raised
+        raised, error = attempt.golden.meta.raised, done.error
         if not compiling.is_wrapped(error):
-            return self._judge_exception(error, attempt)
+            return self._judge_exception(done, attempt)
         causes = compiling.underlying(error)
         own = raised is not None and (
             compiling.saw_exception(error) or any(type(cause).__name__ == raised.type for cause in causes)
@@ -285,16 +283,26 @@ class Bench:
             return Outcome("error", describe(error))
         # Only the eager call can tell whether the function raises by itself, and what.
         eager = self._run(subject, attempt)
-        if isinstance(eager, BaseException) and (own or not raised):
+        if isinstance(eager, Raising) and (own or not raised):
             return self._judge_exception(eager, attempt)
         if compiling.is_declined(error):
+            attempt.is_declined = True
             return Outcome("skip", f"dynamo declines to trace the call: {compiling.reason(error)}")
         return Outcome("error", describe(error))
 
-    def _require_compiler(self) -> None:
+    def _require_compiler(self, attempt: Attempt) -> None:
+        """Try the compiler once, under the device's default switches, so that no case's own can spoil it for all."""
+        in_force = attempt.result.switches
+        read_once = {
+            name: in_force[name] for name in self._device.switches_read_once(self._backend) if name in in_force
+        }
+        if self._switches_of_compiler not in (None, read_once):
+            raise RunAgain(attempt.order)
+        self._switches_of_compiler = read_once
         if self.compiler_problem is None:
             self._preparing(False)
-            with process_state.contained({process_state.FOLDER: self._scratch}):
+            switches = {name: it for name, it in self._default_switches.items() if name not in read_once}
+            with process_state.contained({process_state.FOLDER: self._scratch, **switches}):
                 from goldens.execution.tracing.compiling import compiler_problem
 
                 self.compiler_problem = compiler_problem(self._device, self._backend, self._scratch)
@@ -311,37 +319,17 @@ class Bench:
         return compiled
 
 
-def _judge(observed: Observed, attempt: Attempt) -> Verdict:
-    if raised := attempt.golden.meta.raised:
-        raise Outcome("fail", f"the call must raise {raised.type} ({raised.message}), but returned a value")
-    observed.arrays |= saved_statistics.in_recorded_form(attempt.golden.meta, observed.arrays)
-    return judge_call(attempt.golden, observed, attempt.specs, attempt.inputs, attempt.leniency)
-
-
-def _take_activity(activity: Activity, subject: Subject, attempt: Attempt) -> None:
+def _take_activity(activity: Activity, subject: Subject, attempt: Attempt) -> str:
+    """Note what a call launched. Return why it counts as work on the host, if it does."""
     result = attempt.result
     result.launched = result.launched or activity.launched
     if activity.on_host:
-        raise Outcome("error", f"{ON_HOST}: {activity.on_host[0]} did its work on the host")
+        return f"{ON_HOST}: {activity.on_host[0]} did its work on the host"
     if activity.downloads and subject.is_users:
         result.notes += [_OWN_DOWNLOAD] * (_OWN_DOWNLOAD not in result.notes)
     elif activity.downloads and short_name(attempt.call.op) not in _TRANSFERS:
         # As inside torch's own ops, one that works on floats may fetch lengths, counts or a mask.
         works_on_floats = any(is_inexact(spec.dtype) for spec in attempt.specs.values())
         if activity.downloads_floats or not works_on_floats:
-            raise Outcome("error", f"{ON_HOST}: the call fetched its data to the host")
-
-
-def _report(verdict: Verdict, attempt: Attempt) -> None:
-    result = attempt.result
-    result.status = "fail" if verdict.failures else "pass"
-    result.outputs, result.failures = verdict.outputs, verdict.failures
-    result.message = "\n".join(f"{failure.tensor}: {failure.message}" for failure in verdict.failures)
-    result.outdated = any(is_outdated(*rule) for rule in attempt.golden.meta.rules().items())
-    result.blind = bool(verdict.blindness and not verdict.failures)
-    if result.blind:
-        result.status, result.message = "skip", verdict.blindness
-    if verdict.profile:
-        result.profile = verdict.profile
-        result.notes.append(describe_profile(verdict.profile))
-    attempt.wrong = verdict.wrong
+            return f"{ON_HOST}: the call fetched its data to the host"
+    return ""

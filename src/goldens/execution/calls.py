@@ -12,7 +12,7 @@ import torch
 from goldens.arrays.content import Array, fast_digest, strided
 from goldens.compare.call import Layout, Observed, owner_of
 from goldens.errors import GoldensError, Unrecordable
-from goldens.execution import memory_faults
+from goldens.execution import memory_faults, side_effects
 from goldens.execution.device import Device
 from goldens.execution.operators import Operator
 from goldens.execution.tensors import HOST, copy_to, dtype_name, from_array, is_inexact, to_array
@@ -49,6 +49,8 @@ class Placed:
     device: torch.device
     named: bool = False
     incoming: dict[str, tuple[torch.Tensor, Array]] = field(default_factory=dict)  # gradients, and their first values
+    changed_settings: set[str] = field(default_factory=set)  # those of the process that the call did not put back
+    changed_containers: set[str] = field(default_factory=set)  # the lists and dicts among its arguments that it changed
 
 
 def place(
@@ -90,14 +92,21 @@ def invoke(
     kwargs = {key: _build(value, keyword_position(key), tensors, placed) for key, value in spelt_kwargs.items()}
     # A factory has no input to take its device from.
     is_factory = placed.device.type != "cpu" and all(spec.host for spec in placed.specs.values())
-    function, spelling = subject.function, subject.spelling
-    with process_state.contained(subject.settings), placed.device if is_factory else nullcontext():
-        returned = run(partial(spelling, function, tensors) if spelling else partial(function, *args, **kwargs))
+
+    def make_call(*args: Any, **kwargs: Any) -> Any:
+        with side_effects.watching_containers(args, kwargs, placed.changed_containers):
+            return run(partial(subject.function, *args, **kwargs))
+
+    with (
+        process_state.contained(subject.settings, placed.changed_settings),
+        placed.device if is_factory else nullcontext(),
+    ):
+        returned = subject.spelling(make_call, tensors) if subject.spelling else make_call(*args, **kwargs)
     leaves = dict(_flatten(returned, "output"))
     if call.grad:
         outputs, incoming = _differentiable(call, leaves, placed, {} if upstream is None else upstream)
         wanted = [tensors[position] for position in call.grad]
-        with process_state.contained(subject.settings):
+        with process_state.contained(subject.settings, placed.changed_settings):
             found = run(partial(torch.autograd.grad, outputs, wanted, incoming, allow_unused=True))
         leaves |= {f"grad({at})": _or_zeros(grad, tensor) for at, tensor, grad in zip(call.grad, wanted, found)}
     return leaves
@@ -202,7 +211,17 @@ def observe(call: Call, placed: Placed, leaves: Leaves) -> Observed:
     observed.memory_faults += memory_faults.of_outputs(call, outputs, placed.tensors, placed.bases)
     observed.memory_faults += memory_faults.of_inputs(placed.specs, placed.tensors, placed.bases)
     observed.memory_faults += _written_gradients(placed)
+    observed.side_effects = side_effects.described(placed.changed_settings, placed.changed_containers)
+    if not call.grad:
+        observed.side_effects |= side_effects.of_autograd_flags(placed.tensors)
     return observed
+
+
+def observe_refusal(placed: Placed, inputs: Mapping[str, Input]) -> dict[str, str]:
+    """Return a message for each side effect of a call that raised, by name. Any write to an input is one."""
+    written = [at for at, base in placed.bases.items() if fast_digest(to_array(base)) != inputs[at].digest]
+    found = side_effects.described(placed.changed_settings, placed.changed_containers)
+    return found | dict.fromkeys(written, "the call changed this input before it raised")
 
 
 def _written_gradients(placed: Placed) -> Iterator[MemoryFault]:

@@ -6,7 +6,6 @@ import os
 import re
 import shutil
 import sys
-import sysconfig
 import tempfile
 import time
 from collections.abc import Iterable, Iterator
@@ -16,7 +15,8 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from goldens.model.identity import Code
+from goldens.execution.file_reads import INSTALLED, FileReads, is_standard
+from goldens.model.identity import Code, comparable
 from goldens.model.tasks import Source
 from goldens.store import fingerprints
 
@@ -32,9 +32,7 @@ _MATH_LIBRARY = re.compile(r"libm(vec)?[.-]")  # the host's, which computes noth
 _SHARED_OBJECT = re.compile(r"\.so(\.|$)")
 _SOURCES = (".py", ".c", ".cc", ".cpp", ".h", ".hpp", ".cu", ".cl", ".ptx", ".cubin", ".o", ".cce", ".asc", ".sh")
 _INCLUDE = re.compile(rb'^\s*#\s*include\s*["<]([^">\0]+)', re.MULTILINE)
-_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _TOOLKIT = re.compile(rf"/Ascend/(ascend-toolkit|cann|driver|nnal)|^{re.escape(os.path.realpath(sys.prefix))}/lib/")
-_STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
 
 
 class _LoaderInfo(ctypes.Structure):
@@ -67,12 +65,14 @@ class Census:
         self._paths: set[str] = set()
         self._used: dict[str, Any] = {}  # a kind, by path
         self._counts = (0, 0)
-        self._is_listening = False
+        self._files: FileReads | None = None  # from when users' code may run
+        self._data: set[str] = set()  # the data files that have been reported
+        self._own_packages: list[str] = []  # their folders, of those that users' code has loaded
 
     def listen(self) -> None:
         """Users' code may run files that it never imports, compile sources, or start programs."""
-        if not self._is_listening:
-            self._is_listening = True
+        if not self._files:
+            self._files = FileReads()
             sys.dont_write_bytecode = True  # nothing is written beside users' files
             sys.addaudithook(self._hear)
 
@@ -110,6 +110,8 @@ class Census:
     def sent(self, source: Source) -> Code:
         """A file whose text came from the parent. What lies at its path here is not what runs."""
         self.ignore(source)
+        if self._files:
+            self._files.scan(source.path, source.text)
         return Code("script", os.path.basename(source.path), source.path, fingerprints.of_text(source.text), own=True)
 
     def ignore(self, source: Source) -> None:
@@ -129,16 +131,43 @@ class Census:
             used |= dict.fromkeys(_mapped_libraries(), "library")
         while used:
             path, kind = used.popitem()
-            if self._is_news(path := os.path.realpath(path)) and self._counts_as_code(kind, path):
+            path = os.path.realpath(path)
+            if member := self._as_member(path):
+                found.append(member)
+            elif self._is_news(path) and self._counts_as_code(kind, path):
                 found.append(self._code(kind, os.path.basename(path), path))
                 used |= dict.fromkeys(_included_by(path) if kind == "script" else (), "script")
+        found += self._new_data()
         self._used.clear()  # taking digests opened files too
         return found
+
+    def _new_data(self) -> Iterator[Code]:
+        """The other files that users' code has read. One that it writes is its own work."""
+        if not self._files:
+            return
+        read, self._files.read = self._files.read, set()
+        for path in sorted(self._data & self._files.written):
+            self._data.remove(path)
+            yield Code("output", os.path.basename(path), path, "", self._is_own(path))
+        for path in sorted(read - self._files.written - self._paths):
+            self._paths.add(path)
+            is_code = path.endswith(".py") or _SHARED_OBJECT.search(path) or path.startswith(self._scratch)
+            if not is_code and os.path.isfile(path) and self._counts_as_code("data", path):
+                self._data.add(path)
+                yield self._code("data", os.path.basename(path), path)
+
+    def _as_member(self, path: str) -> Code | None:
+        """Note which files of the user's own packages were loaded, since a repro should take no others."""
+        is_code = path.endswith(".py") or _SHARED_OBJECT.search(path)
+        if not is_code or path in self._paths or not path.startswith(tuple(self._own_packages)):
+            return None
+        self._paths.add(path)
+        return Code("member", os.path.basename(path), path, "", own=True)
 
     def as_now(self, earlier: Iterable[Code], loaded: Iterable[Code]) -> list[Code]:
         """What an earlier run had loaded, and this worker has not, as it would be loaded now."""
         known = {(code.kind, code.name) for code in loaded}
-        moved = [replace(code, path=_relocated(code)) for code in earlier if (code.kind, code.name) not in known]
+        moved = [replace(it, path=_relocated(it)) for it in comparable(earlier) if (it.kind, it.name) not in known]
         found = [replace(code, digest=fingerprints.of_code(code.kind, code.path)) for code in moved]
         self._used.clear()
         return found
@@ -149,11 +178,16 @@ class Census:
         # By its own name, since torch_npu lists its modules under torch's too. A package comes before its modules.
         for space in sorted(spaces, key=lambda space: str(space.get("__name__"))):
             name, file = str(space.get("__name__")), space.get("__file__")
+            if isinstance(file, str) and self._own_packages and (member := self._as_member(os.path.realpath(file))):
+                yield member
             if not isinstance(file, str) or file.startswith(tuple(self._covered)):
                 continue
             if not self._is_news(path := os.path.realpath(file)):
                 continue
             is_package = os.path.basename(path).startswith("__init__.")
+            if is_package and self._files and self._is_own(path) and name not in _PLUMBING:
+                self._own_packages.append(os.path.dirname(path) + "/")
+                yield Code("member", os.path.basename(path), path, "", own=True)
             if is_package:
                 path = os.path.dirname(path)
                 self._covered += [f"{path}/", f"{path}.libs/"] if name in _PLUMBING else [f"{path}/"]
@@ -164,9 +198,8 @@ class Census:
         if path in self._paths:
             return False
         self._paths.add(path)
-        is_pythons = path.startswith(_STANDARD_LIBRARY) and not _INSTALLED.search(path)
         is_covered = path.startswith(tuple(self._covered)) and not self._is_own_source(path)
-        return not (is_pythons or is_covered or path.startswith(self._scratch)) and os.path.isfile(path)
+        return not (is_standard(path) or is_covered or path.startswith(self._scratch)) and os.path.isfile(path)
 
     def _is_own_source(self, path: str) -> bool:
         """A package's digest has only its Python and its libraries."""
@@ -183,7 +216,7 @@ class Census:
         return not is_generated and path != os.path.realpath(sys.executable)
 
     def _is_own(self, path: str) -> bool:
-        return path.startswith(self._own) and not _INSTALLED.search(path) and not _TOOLKIT.search(path)
+        return path.startswith(self._own) and not INSTALLED.search(path) and not _TOOLKIT.search(path)
 
     def _code(self, kind: Any, name: str, path: str) -> Code:
         return Code(kind, name, path, fingerprints.of_code(kind, path), self._is_own(path))

@@ -14,13 +14,14 @@ import torch
 from goldens.execution.tensors import copy_to
 from goldens.execution.tracing.activity import Activity
 from goldens.model.npu import NpuOptions
+from goldens.model.redaction import public_environment
 
 _RELEVANT_VARIABLES = re.compile(
     r"(ATEN_|MKL_(CBWR|ENABLE)|ONEDNN_|DNNL_|TORCHDYNAMO_|TORCHINDUCTOR_|TORCH_COMPILE|TORCH_NPU|PYTORCH_(NPU|CUDA|NO)"
     r"|ASCEND_|ACL_|NPU_|INF_NAN_MODE|TASK_QUEUE|COMBINED_ENABLE|CUDA_(VISIBLE|LAUNCH)|NVIDIA_TF32|CUBLAS_"
     r"|INDUCTOR_ASCEND_|TRITON_|ANIR_)"
 )
-_PRIVATE_VARIABLES = re.compile(r"CACHE_(DIR|PATH)|DEBUG_DIR|TOKEN|SECRET|PASSWORD|KEY")
+_SCRATCH_VARIABLES = re.compile(r"CACHE_(DIR|PATH)|DEBUG_DIR")
 
 Switch = tuple[Callable[[], Any], Callable[[Any], None]]
 
@@ -53,9 +54,9 @@ class Device:
         variables = {
             name: value
             for name, value in sorted(os.environ.items())
-            if _RELEVANT_VARIABLES.match(name) and not _PRIVATE_VARIABLES.search(name)
+            if _RELEVANT_VARIABLES.match(name) and not _SCRATCH_VARIABLES.search(name)
         }
-        return {"device": self.name, **self.details(), **host_environment(), **variables}
+        return {"device": self.name, **self.details(), **host_environment(), **public_environment(variables)}
 
     def details(self) -> dict[str, str]:
         return {}
@@ -101,6 +102,13 @@ class Device:
     def synchronize(self) -> None:
         pass
 
+    def random_seed(self) -> int | None:
+        """Return the seed of the device's own random generator, or None if it has none."""
+        return None
+
+    def set_random_seed(self, seed: int) -> None:
+        """Seed the device's own random generator."""
+
     def watched(self) -> AbstractContextManager[Activity]:
         """Tells what was launched meanwhile, and what the host did, as far as that can be seen."""
         return nullcontext(Activity())
@@ -112,7 +120,12 @@ class Device:
     def load_compiler(self, backend: str) -> None:
         pass
 
+    def switches_read_once(self, backend: str) -> tuple[str, ...]:
+        """Name the switches that this compiler reads when it first compiles, and never again in the process."""
+        return ()
+
     def compiler_remedy(self, backend: str) -> str:
+        """Say what to install when this compiler lacks a package or a program."""
         return "inductor needs a C++ compiler here: install g++, or name one in CXX" if backend == "inductor" else ""
 
     def cpu_fallback(self, text: str) -> str:

@@ -7,6 +7,7 @@ import os
 import subprocess
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import cached_property
 
 import torch
 
@@ -15,15 +16,17 @@ from goldens.execution import host_memory, user_code, variables
 from goldens.execution.bench import Bench
 from goldens.execution.census import Census
 from goldens.execution.devices import open_device
+from goldens.execution.file_reads import FileReads
 from goldens.execution.replayer import Replayer
-from goldens.model.identity import Code, identifying
-from goldens.model.results import Flaw
+from goldens.model.identity import Code, comparable, identifying
 from goldens.model.tasks import (
     Answer,
+    Calling,
     CheckTask,
     EvaluateTask,
     NamesTask,
     Question,
+    Recorded,
     RecordTask,
     Refused,
     Replayed,
@@ -38,9 +41,7 @@ from goldens.store import fingerprints
 
 
 class Executor:
-    def __init__(
-        self, setup: Setup, preparing: Callable[[bool], None], flawed: Callable[[tuple[Flaw, ...]], None]
-    ) -> None:
+    def __init__(self, setup: Setup, preparing: Callable[[bool], None], calling: Callable[[Calling], None]) -> None:
         if setup.replays:
             host_memory.keep_freed_memory()
         else:
@@ -48,7 +49,7 @@ class Executor:
         if setup.memory_bytes:
             host_memory.limit_to(setup.memory_bytes)
         torch.set_num_threads(1)  # a float32 sum changes with the thread count
-        variables.drop_substitutions()
+        variables.set_up(setup.device)
         variables.keep_out_of_current_folder(setup.scratch)
         device = open_device(setup.device, setup.card)
         self.environment = device.environment()
@@ -57,14 +58,15 @@ class Executor:
         if setup.backend and setup.compile_cache:
             folder = os.path.join(setup.compile_cache, _cache_key(self.environment, self.code, setup.backend))
             os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
-        bench = Bench(device, setup.backend, setup.scratch, preparing, flawed)
+        bench = Bench(device, setup.backend, setup.scratch, preparing, calling)
+        bench.has_extensions = bool(setup.imports)
         self._load_users_code(setup)
         self._replayer = Replayer(setup, device, bench)
         if setup.backend not in ("", "inductor"):
             from goldens.execution.tracing.compiling import check_backend
 
             check_backend(setup.backend)
-        self._record: Callable[[RecordTask], Answer] | None = None
+        self._record: Callable[[RecordTask], Recorded] | None = None
 
     def _load_users_code(self, setup: Setup) -> None:
         if setup.imports or setup.kernels:
@@ -97,6 +99,11 @@ class Executor:
         answer.result.code = self._census.news()
         return answer
 
+    @cached_property
+    def _files(self) -> FileReads:
+        """What a suite's code reads. It must be asked for before that code runs."""
+        return FileReads()
+
     def _do(self, task: EvaluateTask | RecordTask | Question) -> Answer:
         from goldens.execution import recorder, trial
         from goldens.execution.sources import python_suite, samples, signatures
@@ -104,7 +111,10 @@ class Executor:
         try:
             match task:
                 case EvaluateTask():
-                    return python_suite.evaluate(task)
+                    files, evaluated = self._files, python_suite.evaluate(task)
+                    evaluated.reads = files.of_suite(task.source)
+                    evaluated.earlier_reads = {it: fingerprints.of_dependency(it) for it in task.earlier_reads}
+                    return evaluated
                 case TrialTask():
                     return trial.try_call(task)
                 case CheckTask():
@@ -116,7 +126,11 @@ class Executor:
                 case SamplesTask():
                     return samples.samples_of(task.name)
             self._record = self._record or recorder.Recorder().record
-            return self._record(task)
+            if not task.code:
+                return self._record(task)
+            files, recorded = self._files, self._record(task)
+            recorded.reads = files.of_suite(task.code)
+            return recorded
         except GoldensError as error:
             return Refused(str(error))
         except MemoryError:
@@ -136,7 +150,7 @@ def _own_folders(setup: Setup) -> list[str]:
 
 
 def _portable(loaded: list[Code]) -> list[tuple[str, str]]:
-    return sorted((code.name, code.digest) for code in loaded)
+    return sorted((code.name, code.digest) for code in comparable(loaded))
 
 
 def _cache_key(environment: dict[str, str], loaded: list[Code], backend: str) -> str:

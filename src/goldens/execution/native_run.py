@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -77,15 +78,23 @@ def observe(
         raise
     except (Exception, SystemExit) as error:
         meta.raised = _expected_exception(error, call)
+        meta.side_effects = _side_effects_of_refusal(subject, call, inputs)
         return None
     if call.raises:
         raise Unrecordable("does not raise", f"it should raise {call.raises}, but returns a value; remove raises")
     traced = native.traced()
     judged, written = judged_tensors(native, traced.written_inputs)
     meta.inputs = [InputState(state.position, state.digest, state.position in written) for state in meta.inputs]
-    meta.returned = native.observed.returned
+    meta.returned, meta.side_effects = native.observed.returned, list(native.observed.side_effects)
     meta.memory_faults = [*native.observed.memory_faults, *native.earlier.reused_by(traced.own_results)]
     return traced.trace, traced.refs, judged
+
+
+def _side_effects_of_refusal(subject: calls.Subject, call: Call, inputs: Mapping[str, Input]) -> list[str]:
+    placed = calls.place(call.tensors(), inputs, Cpu(0))
+    with suppress(Exception, SystemExit):
+        calls.invoke(subject, call, placed)
+    return list(calls.observe_refusal(placed, inputs))
 
 
 def _expected_exception(error: BaseException, call: Call) -> Raised:

@@ -1,6 +1,7 @@
 """Running a program. No text becomes code: a loop makes its calls, and dynamo unrolls that into one graph."""
 
 import inspect
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -14,14 +15,16 @@ from goldens.model.program import ARG, RESULT, Program, links, links_of
 from goldens.model.values import Json
 
 _CONSTANT = "constant"
-Template = tuple[str, Any]  # a kind, and what it takes: a constant, a path, or other templates
+# A kind, and what it takes: a constant, a path, or other templates. Numbers are kept as text, because dynamic mode
+# makes a symbol of any number that a function reads from outside. What it computes from text is a literal.
+Template = tuple[str, Any]
 
 
 class _Prepared(NamedTuple):
     function: Callable[..., Any]
     args: Template
     kwargs: Template
-    result: str  # its number, as text: dynamic mode would make an integer symbolic
+    result: str  # its number
     spent: tuple[str, ...]  # the results that nothing needs after this call
 
 
@@ -82,13 +85,25 @@ def _template(value: Json, device: torch.device) -> Template:
         return kind, tuple(_template(item, device) for item in body)
     if kind == "dict":
         return kind, tuple((key, _template(item, device)) for key, item in body.items())
-    return _CONSTANT, calls.constant(value, device)
+    return _constant(calls.constant(value, device))
+
+
+def _constant(value: Any) -> Template:
+    if isinstance(value, slice):
+        return "slice", tuple(map(_constant, (value.start, value.stop, value.step)))
+    if type(value) is float:
+        return "float", "-" * (math.copysign(1, value) < 0) + repr(abs(value))  # a NaN has a sign too
+    return ("int", str(value)) if type(value) is int else (_CONSTANT, value)
 
 
 def _filled(template: Template, args: tuple[Any, ...], kwargs: dict[str, Any], results: dict[str, Any]) -> Any:
     kind, body = template
     if kind == _CONSTANT:
         return body
+    if kind in ("int", "float"):
+        return int(body) if kind == "int" else float(body)
+    if kind == "slice":
+        return slice(*[_filled(item, args, kwargs, results) for item in body])
     if kind == "dict":
         return {key: _filled(item, args, kwargs, results) for key, item in body}
     if kind in ("list", "tuple"):

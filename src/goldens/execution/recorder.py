@@ -12,7 +12,7 @@ from goldens.compare.rule_table import rule_of
 from goldens.compare.rules import Expected, Leniency, judge
 from goldens.compare.rules.budget import Budgeted
 from goldens.compare.rules.given import Given
-from goldens.compare.sight import sight_of
+from goldens.compare.sight import COARSE, is_too_coarse, sight_of
 from goldens.errors import GoldensError, Unrecordable, describe
 from goldens.execution import calls, programs, user_code
 from goldens.execution.deriving.choose import choose_rules, may_be_refused
@@ -60,10 +60,9 @@ class Recorder:
         else:
             meta, arrays = _given_golden(call, task.case.hash, inputs, given_results(call, read_stored))
         meta.environment = self._environment
-        notes = meta.notes + [
-            f"{why}; until then it is skipped" for why in map(blindness.of_recorded, meta.tensors) if why
-        ]
-        return Recorded(write_golden(meta, arrays), meta.outputs_digest(), meta.rules(), meta.environment, notes)
+        why_blind = next(filter(None, map(blindness.of_recorded, meta.tensors)), "")
+        file = write_golden(meta, arrays)
+        return Recorded(file, meta.outputs_digest(), meta.rules(), meta.environment, meta.notes, why_blind)
 
 
 def reference_of(call: Call, code: Source | None = None) -> calls.Subject:
@@ -108,7 +107,7 @@ def _given_golden(
     names = ["output"] if len(results) == 1 else [f"output[{index}]" for index in range(len(results))]
     states = [InputState(position, given.digest) for position, given in inputs.items()]
     returned = [Returned(name, "tensor") for name in names]
-    meta = GoldenMeta(GOLDEN_FORMAT, case_hash, call, {}, states, returned, memory_faults=[])
+    meta = GoldenMeta(GOLDEN_FORMAT, case_hash, call, {}, states, returned, memory_faults=[], side_effects=[])
     records: list[Expected] = [
         Given(name=name, dtype=it.tensor.dtype, values=values, rtol=it.rtol, atol=it.atol, outliers=it.outliers)
         for name, it, values in zip(names, call.given, results)
@@ -156,6 +155,9 @@ def _expectation(expected: Expected, recorded: Mapping[str, Array], reference: s
     # Values that are the centre, rounded once, use none of a budget.
     uses_budget = expected.HAS_BUDGET and (reference != "float64" or not isinstance(expected, Budgeted))
     own_score = min(judge(expected, recorded, Leniency()).score, _HIGHEST_SCORE) if uses_budget else 0.0
+    sight = sight_of(expected, recorded)
+    if not sight.is_blind and is_too_coarse(expected, recorded, sight):
+        sight = replace(sight, misses=(*sight.misses, COARSE), is_blind=True)
     return Expectation(
         name=expected.name,
         dtype=expected.dtype,
@@ -166,7 +168,7 @@ def _expectation(expected: Expected, recorded: Mapping[str, Array], reference: s
         params=expected.params(),
         facts={fact: name_of(array.dtype) for fact, array in expected.facts().items()},
         score=round(own_score, 4),
-        sight=sight_of(expected, recorded),
+        sight=sight,
     )
 
 

@@ -11,36 +11,41 @@ from goldens.model.results import Flaw, Repeats, Result, Status
 @dataclass
 class Tally:
     repeats: Repeats
-    calls: int = 0
-    wrong_calls: list[int] = field(default_factory=list)  # by number, from 1
+    calls: int = 0  # that were judged
+    wrong_calls: list[int] = field(default_factory=list)  # by number among all the case's calls, from 1
+    has_right_start: bool = False  # the first judged call was right
     worst: Verdict | None = None  # None if no call was judged by its results
-    flaws: tuple[Flaw, ...] = ()  # of all repeated calls, so that no excuse for one hides another
+    flaws: tuple[Flaw, ...] = ()  # of all calls, so that no excuse for one hides another
     _messages: dict[Status, str] = field(default_factory=dict)  # the first of each status, of calls with no verdict
     _digests: set[tuple[str, ...]] = field(default_factory=set)
 
-    def add(self, verdict: Verdict) -> None:
+    def add(self, verdict: Verdict, number: int) -> None:
+        """Count the verdict on the call of that number."""
+        self.has_right_start |= not self.calls and not verdict.failures
         self.calls += 1
-        self.wrong_calls += [self.calls] * bool(verdict.failures)
+        self.wrong_calls += [number] * bool(verdict.failures)
         self._digests.add(tuple(it.digest for it in verdict.outputs.values()))
-        if self.repeats.calls > 1:
+        if verdict.failures:
             self.flaws = merged([*self.flaws, *flaws_of_failures(verdict.failures, verdict.outputs)])
             # These are views of the call's results, which must be let go before the next.
             verdict.wrong = {name: array.copy() for name, array in verdict.wrong.items()}
         self.worst = max(self.worst or verdict, verdict, key=_badness)
 
-    def add_ending(self, status: Status, message: str) -> None:
+    def add_ending(self, status: Status, message: str, number: int) -> None:
         """Of a repeated call that raised, or should have."""
         self.calls += 1
         if status != "pass":
-            self.wrong_calls.append(self.calls)
+            self.wrong_calls.append(number)
             self.flaws = merged([*self.flaws, flaw_of_message(message)])
             self._messages.setdefault(status, message)
 
     def add_to(self, result: Result) -> None:
         """`result` already has the worst verdict."""
         if self.repeats.calls == 1:
-            is_late = bool(self.wrong_calls) and self.calls > 1
-            result.notes += [f"this was call {self.calls}; the calls before it were right"] * is_late
+            if self.wrong_calls and self.has_right_start:
+                result.notes.append(f"this was call {self.wrong_calls[0]}; an earlier call with these values was right")
+            if len(self.wrong_calls) > 1:
+                result.flaws = self.flaws
             return
         result.calls, result.wrong_calls, result.flaws = self.calls, len(self.wrong_calls), self.flaws
         if self.wrong_calls:

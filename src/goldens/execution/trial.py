@@ -117,6 +117,12 @@ def _check_size(counts: Iterable[int], most: int) -> None:
 
 def _admit(inputs: Mapping[str, Input], most_elements: int, admitted: list[Trace], trace: Trace) -> None:
     _check_size((length for _, length in trace.storages.values()), most_elements)
+    for step in trace.steps:
+        # With an empty result, or a permutation of one element, nothing is drawn. Any kernel would pass such a case.
+        if step.is_tagged_random and not any(word in step.name for word in aten.RANDOM_ON_REQUEST):
+            raise Unrecordable("random", f"{step.name} is a random op, and its results cannot be judged")
+        if step.name in aten.UNINITIALISED and len(trace.steps) == 1:
+            raise Unrecordable("uninitialised", f"the result of {step.name} is uninitialised memory")
     needs_finite = any(step.name in aten.NEED_FINITE_INPUTS for step in trace.steps)
     if needs_finite and not all(_is_finite(given.values) for given in inputs.values()):
         raise Unrecordable(objections.UNDEFINED, "PyTorch promises nothing of linear algebra on NaN or infinity")

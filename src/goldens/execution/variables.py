@@ -13,8 +13,27 @@ _SUBSTITUTING = re.compile(
 _SUBSTITUTING_FLAGS = {"torch_npu._inductor.config": ("check_accuracy", "dump_fx_graph")}
 
 
+_for_eager_calls: dict[str, str] = {}
+
+
+def set_up(device: str) -> None:
+    """Remove those variables as a process starts.
+
+    On the CPU, TRITON_INTERPRET stays for eager calls, since a Triton kernel has no other way to run there.
+    """
+    if device == "cpu" and "TRITON_INTERPRET" in os.environ:
+        _for_eager_calls["TRITON_INTERPRET"] = os.environ["TRITON_INTERPRET"]
+    drop_substitutions()
+    restore_for_eager_calls()
+
+
+def restore_for_eager_calls() -> None:
+    """Bring back what `set_up` kept, and a compiled call has removed since."""
+    os.environ.update(_for_eager_calls)
+
+
 def drop_substitutions() -> None:
-    """Called again before each compiled call, since users' code may set them too."""
+    """Remove those variables. This comes before each compiled call, since users' code may set them too."""
     for name in list(filter(_SUBSTITUTING.fullmatch, os.environ)):
         del os.environ[name]
     for module, flags in _SUBSTITUTING_FLAGS.items():

@@ -59,9 +59,18 @@ def replaced_as(op: str, replaced: Collection[str]) -> str | None:
     return next((given for given in whole_ops if _usual_name(given) == _usual_name(_without_overload(op))), None)
 
 
+def kernel_for_whole(ops: Sequence[str], replaced: Collection[str]) -> str | None:
+    """Return the name among `replaced` whose kernel stands for a whole case, given the case's `ops`.
+
+    A function that was copied into another suite also answers to the names that it had before.
+    """
+    names = ops if is_function(ops[0]) else ops[:1]
+    return next(filter(None, (replaced_as(op, replaced) for op in names)), None)
+
+
 def kernels_that_run(ops: Sequence[str], replaced: Collection[str]) -> set[str]:
     """`ops` are a case's own and then its program's. A kernel for the whole program leaves none of those to run."""
-    if whole := replaced_as(ops[0], replaced):
+    if whole := kernel_for_whole(ops, replaced):
         return {whole}
     return {name for op in ops[1:] if (name := replaced_as(op, replaced))}
 

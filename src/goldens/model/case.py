@@ -63,7 +63,7 @@ class CaseData(msgspec.Struct, frozen=True, gc=False, array_like=True):
     largest_input: str
     stored_inputs: tuple[str, ...]
     uses_code: bool
-    inner_ops: tuple[str, ...] = ()  # those that its program calls
+    inner_ops: tuple[str, ...] = ()  # those that its program calls, or the earlier names of a copied function
     module: ModuleCall | None = None
 
     @property

@@ -17,6 +17,7 @@ RUN_CHANGES = (
     "drifted",
     "rerouted",
     "faster",
+    "passes_elsewhere",
     "fixed",
     "unchanged",
 )

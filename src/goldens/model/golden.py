@@ -73,6 +73,7 @@ class GoldenMeta(msgspec.Struct, omit_defaults=True):
     raised: Raised | None = None
     notes: list[str] = []
     memory_faults: list[MemoryFault] | None = None  # the reference's own, which a kernel may have too; None from 1.0
+    side_effects: list[str] | None = None  # likewise, by the names of execution/side_effects.py; None before 1.2
 
     def structure(self) -> list[Any]:
         """All that is judged, apart from the tensors' values."""

@@ -15,9 +15,13 @@ _ABOUT_THE_HOST = ("cpu", "capability")
 
 
 class Code(msgspec.Struct, frozen=True, gc=False, omit_defaults=True):
-    """A Python package, a lone Python file, a shared library, a program or a folder of kernels."""
+    """A Python package, a lone Python file, a shared library, a program, a folder of kernels or a data file.
 
-    kind: Literal["package", "module", "script", "library", "program", "kernels"]
+    Two kinds have no digest. A "member" is a loaded file of the user's own package, whose digest covers it. An "output"
+    is a data file that the user's code went on to write, such as a tuning cache, and which is therefore not compared.
+    """
+
+    kind: Literal["package", "module", "script", "library", "program", "kernels", "data", "member", "output"]
     name: str  # the same on every machine
     path: str
     digest: str
@@ -30,10 +34,19 @@ def identifying(environment: Mapping[str, str]) -> dict[str, str]:
     return {key: value for key, value in environment.items() if key not in ignored and not _INCIDENTAL.fullmatch(key)}
 
 
+def comparable(loaded: Iterable[Code]) -> list[Code]:
+    """Return the files whose digests say which version was used."""
+    listed = list(loaded)
+    outputs = {code.path for code in listed if code.kind == "output"}
+    return [code for code in listed if code.kind != "member" and code.path not in outputs]
+
+
 def rewritten(loaded: Iterable[Code]) -> list[str]:
     """The files that were seen with two contents."""
     digests: dict[str, str] = {}
-    return sorted({code.name for code in loaded if digests.setdefault(code.path, code.digest) != code.digest})
+    return sorted(
+        {code.name for code in comparable(loaded) if digests.setdefault(code.path, code.digest) != code.digest}
+    )
 
 
 def differing(one: Iterable[Code], other: Iterable[Code]) -> list[str]:
@@ -46,7 +59,7 @@ def differing(one: Iterable[Code], other: Iterable[Code]) -> list[str]:
 
 def _versions(loaded: Iterable[Code]) -> dict[tuple[str, str], set[str]]:
     versions: dict[tuple[str, str], set[str]] = defaultdict(set)
-    for code in loaded:
+    for code in comparable(loaded):
         versions[code.kind, code.name].add(code.digest)
     return versions
 
@@ -56,5 +69,15 @@ def describe_code(names: list[str]) -> str:
 
 
 def hardware_of(environment: Mapping[str, str]) -> tuple[str, ...]:
-    """What a time belongs to. The host counts beside a card too, since it launches the kernels."""
-    return tuple(environment.get(key, "") for key in ("device", "chip", "cpu"))
+    """What a time belongs to. The host counts beside a card too, since it launches the kernels, by a queue or not."""
+    return tuple(environment.get(key, "") for key in ("device", "chip", "cpu", "stand_in", "TASK_QUEUE_ENABLE"))
+
+
+def platform_of(environment: Mapping[str, str], backend: str) -> tuple[str, ...]:
+    """Say whose kernels ran: the device's, the chip's and the compiler's. A pass on one platform fixes no other.
+
+    For the CPU, its vector instructions stand for the chip. `backend` is empty for eager results.
+    """
+    device = environment.get("device", "")
+    chip = environment.get("capability" if device == "cpu" else "chip", "")
+    return tuple(filter(None, (device, chip, "(a stand-in)" * ("stand_in" in environment), backend)))

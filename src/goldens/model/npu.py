@@ -1,5 +1,6 @@
 """What a case asks of an Ascend device. None of it enters the case hash."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -61,3 +62,8 @@ def chip_matches(chip: str, wanted: Iterable[str]) -> bool:
     """Match a chip's family as torch_npu's SupportedDevices does, or its full name."""
     length = 12 if chip.startswith("Ascend910_") else 9 if chip.startswith("Ascend950") else 10
     return any(name in (chip[:length], chip) for name in wanted)
+
+
+def is_chip_name(name: str) -> bool:
+    """Tell whether a name is spelt as an Ascend chip or family is, so that `chip_matches` could ever match it."""
+    return re.fullmatch(r"Ascend(950[\w-]*|\d{3}([A-Z]|_\d\d)[\w-]*)", name) is not None

@@ -54,6 +54,11 @@ def is_composed(name: str) -> bool:
     return is_function(name) or is_program(name)
 
 
+def is_extension_op(name: str) -> bool:
+    """Tell whether an op is registered in another namespace than torch's and torch_npu's own."""
+    return name.startswith("torch.ops.") and name.split(".")[2] not in ("aten", "prims", "npu", "atb")
+
+
 def short_name(op: str) -> str:
     """`sum` for torch.sum, torch.Tensor.sum and torch.ops.aten.sum.dim_IntList alike."""
     parts = re.split(r"[.:]", op)

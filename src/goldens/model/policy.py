@@ -2,8 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Iterable, Mapping, Sequence
 
 import msgspec
 
@@ -11,6 +10,7 @@ from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
 from goldens.model.excuses import is_as_seen
 from goldens.model.npu import chip_matches
+from goldens.model.patterns import PatternIndex, names_of_case, wildcard
 from goldens.model.results import Flaw, Result
 
 PROFILES = (
@@ -58,9 +58,49 @@ class PolicyRule(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def __str__(self) -> str:
         return f"{self.label}: {self.reason}"
 
+    def matches_op(self, ops: Iterable[str]) -> bool:
+        return not self.op or any(wildcard(pattern).fullmatch(op) for op in ops for pattern in self.op)
+
     def excuses(self, result: Result) -> bool:
         is_of_the_kind = result.status in self.status and self.message in result.message
         return is_of_the_kind and (not self.seen or is_as_seen(result, self.seen, self.share_of_calls))
+
+
+class RuleIndex:
+    """Finds the rules whose `case`, `cases`, `hash` and `op` match a case. There may be a rule for every case."""
+
+    def __init__(self, rules: Sequence[PolicyRule]) -> None:
+        self._rules = rules
+        self._places: dict[tuple[str, str], list[int]] = defaultdict(list)  # by a rule's most telling condition
+        for place, rule in enumerate(rules):
+            conditions = {"case": rule.case and [rule.case], "hash": rule.hash and [f"{rule.hash}*"]}
+            conditions |= {"cases": list(rule.cases), "op": list(rule.op), "any": [""]}
+            kind, values = next(item for item in conditions.items() if item[1])
+            for value in values:
+                self._places[kind, value].append(place)
+        self._names = PatternIndex(pattern for rule in rules for pattern in rule.cases)
+        self._ops = PatternIndex(pattern for rule in rules for pattern in rule.op)
+        self._hashes = PatternIndex(f"{rule.hash}*" for rule in rules if rule.hash and not rule.case)
+
+    def patterns_matching(self, case: CaseData) -> tuple[set[str], set[str]]:
+        """Return the rules' `cases` patterns and `op` patterns that match the case."""
+        return self._names.matching(names_of_case(case.name)), self._ops.matching(case.ops)
+
+    def matching(self, case: CaseData) -> list[PolicyRule]:
+        """Return the rules in the file's order."""
+        names, ops = self.patterns_matching(case)
+        keys = [("any", ""), ("case", case.name), *(("cases", it) for it in names), *(("op", it) for it in ops)]
+        keys += (("hash", it) for it in self._hashes.matching([case.hash]))
+        places = {place for key in keys for place in self._places.get(key, ())}
+        # A rule that was found by one of a thousand names need not be searched for that name.
+        by_name = {place for name in names for place in self._places.get(("cases", name), ())}
+        return [
+            rule
+            for place in sorted(places)
+            if case.hash.startswith((rule := self._rules[place]).hash)
+            and (not rule.cases or place in by_name or not names.isdisjoint(rule.cases))
+            and (not rule.op or not ops.isdisjoint(rule.op))
+        ]
 
 
 class Policy:
@@ -69,16 +109,17 @@ class Policy:
     def __init__(
         self, rules: list[PolicyRule], environment: Mapping[str, str], backend: str, replaced: set[str]
     ) -> None:
-        self._rules: dict[tuple[str, str], list[tuple[int, PolicyRule]]] = defaultdict(list)
-        for place, rule in enumerate(rules):  # there may be one for every case, so they are found by its name
+        by_action: dict[str, list[PolicyRule]] = defaultdict(list)
+        for rule in rules:
             if _holds_in(rule, environment):
-                self._rules[rule.action, rule.case].append((place, rule))
+                by_action[rule.action].append(rule)
+        self._indexes = {action: RuleIndex(its) for action, its in by_action.items()}
         self._backend, self._replaced = backend, replaced
 
     def matching(self, action: str, case: CaseData, mode: str) -> list[PolicyRule]:
         """In the file's order."""
-        rules = [*self._rules.get((action, case.name), ()), *self._rules.get((action, ""), ())]
-        return [rule for _, rule in sorted(rules) if self._covers(rule, case, mode)]
+        rules = self._indexes[action].matching(case) if action in self._indexes else []
+        return [rule for rule in rules if self._covers(rule, case, mode)]
 
     def excuse(self, case: CaseData, result: Result) -> None:
         """Apply the known failures to a result."""
@@ -100,27 +141,10 @@ class Policy:
 
     def _covers(self, rule: PolicyRule, case: CaseData, mode: str) -> bool:
         return (
-            case.hash.startswith(rule.hash)
-            and (not rule.cases or any(name_matches(pattern, case.name) for pattern in rule.cases))
-            and (not rule.op or any(wildcard(pattern).fullmatch(op) for pattern in rule.op for op in case.ops))
-            and (not rule.mode or mode in rule.mode)
+            (not rule.mode or mode in rule.mode)
             and (not rule.backend or (mode != "eager" and self._backend in rule.backend))
             and rule.impl in (None, bool(kernels_that_run(case.ops, self._replaced)))
         )
-
-
-@cache
-def wildcard(pattern: str) -> re.Pattern[str]:
-    """`*` is the only wildcard, since case names hold brackets."""
-    return re.compile(".*".join(map(re.escape, re.split(r"\*+", pattern))), re.DOTALL)
-
-
-def name_matches(pattern: str, name: str) -> bool:
-    """A pattern may name a case, its suite, or its matrix (the name without the brackets)."""
-    candidates = (name, name.partition("/")[0], name.partition("[")[0])
-    if "*" not in pattern:
-        return pattern in candidates
-    return any(map(wildcard(pattern).fullmatch, candidates))
 
 
 def _holds_in(rule: PolicyRule, environment: Mapping[str, str]) -> bool:

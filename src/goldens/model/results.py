@@ -41,6 +41,8 @@ class Failure(msgspec.Struct, omit_defaults=True):
     histogram: list[int] = []  # elements by share of the budget used, binned by HISTOGRAM_EDGES
     distance: float | None = None  # the sum of the finite errors' sizes, over that of the expected values
     not_finite: int = 0  # wrong elements that are, or should be, NaN or infinite
+    where: tuple[str, ...] = ()  # for each axis, the ranges that hold the wrong elements, such as "0:4,56:64"
+    digest: str = ""  # of values that could not be judged, since their shape or dtype is wrong
 
 
 HISTOGRAM_EDGES = (0.01, 0.1, 0.5, 1.0, 2.0, 10.0, 100.0)  # each bin includes its upper edge; one more lies above
@@ -61,6 +63,9 @@ class Flaw(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     not_finite: int = 0
     score: float = 0.0
     distance: float = 0.0
+    where: tuple[str, ...] = ()  # as in Failure, and so is `digest`
+    digest: str = ""
+    pattern: str = ""  # what the wrong elements held, such as "zeros"
 
 
 class Repeats(msgspec.Struct, frozen=True):
@@ -83,7 +88,7 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     failures: list[Failure] = []
     notes: list[str] = []
     policy: list[str] = []
-    kernels: str = ""  # in compiled modes: "generated", "eager", or "unknown" for a backend that does not tell
+    kernels: str = ""  # in compiled modes: "generated", "eager", "mixed", or "unknown" for a backend that does not tell
     launched: list[str] = []  # the device's kernels, where their names can be seen
     code: list[Code] = []  # what had been loaded by the end of this case, and no earlier line has
     switches: dict[str, str] = {}
@@ -95,6 +100,7 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     saved: str = ""
     profile: str = ""  # for a failure: the one that would have passed it
     blind: bool = False  # for a skip: the result fits its golden, but so would garbage
+    unchecked: bool = False  # for a skip: nobody asked for it, so the run is not green
     inner_ops: tuple[str, ...] = ()  # those that its program calls
     outdated: bool = False  # the golden has an older version of a rule
     module: ModuleCall | None = None
@@ -147,6 +153,7 @@ class Header(msgspec.Struct, tag="header"):
     lost: list[str] = []  # recorded cases that no case file has
     repeat: int = 1
     timed: bool = False
+    unused: list[str] = []  # a message for each case file or rule of the store that checked nothing
 
     @property
     def conditions(self) -> dict[str, str]:
@@ -207,6 +214,13 @@ def describe_profile(profile: str) -> str:
 
 def describe_idle(mode: str) -> str:
     return f"nothing passed in {mode} mode: every case was skipped or excused; see their reasons"
+
+
+def describe_unchecked(names: list[str]) -> str:
+    return (
+        f"{first_and_more(names)}: not checked, and no policy asked for that; "
+        "follow the remedy beside the skip, or add a [[skip]] with your reason to policy.toml"
+    )
 
 
 def describe_lost(names: list[str]) -> str:

@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 
@@ -14,6 +14,9 @@ from goldens.model.results import Flaw, Result, Status
 from goldens.model.signatures import Signature
 
 _LFS_POINTER = b"version https://git-lfs"
+
+# Which values a kernel gets first: see execution/other_values.py.
+CallOrder: TypeAlias = Literal["other_first", "own_first", "own_only"]
 
 
 class Blob(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -92,6 +95,7 @@ class Setup(msgspec.Struct, frozen=True):
 class EvaluateTask(msgspec.Struct, tag=True):
     suite: str
     source: Source
+    earlier_reads: tuple[str, ...] = ()  # paths: the worker says what each of these is now
 
 
 class RecordTask(msgspec.Struct, tag=True):
@@ -107,6 +111,7 @@ class ReplayTask(msgspec.Struct, tag=True):
     outputs_digest: str
     inputs: dict[str, Blob]
     code: Source | None
+    order: CallOrder = "other_first"
 
 
 class TrialTask(RecordTask, tag=True):
@@ -156,15 +161,18 @@ class Preparing(msgspec.Struct, tag=True):
     finished: bool
 
 
-class Flawed(msgspec.Struct, tag=True):
-    """What a case's repeated calls have done wrong so far, in case a later one ends the worker."""
+class Calling(msgspec.Struct, tag=True, frozen=True):
+    """Sent before a call, with what the parent must know if that call ends the worker."""
 
-    flaws: tuple[Flaw, ...]
+    flaws: tuple[Flaw, ...] = ()  # of the case's earlier calls
+    may_be_invalid: bool = False  # the call has other values than the case's, which no kernel has taken yet
 
 
 class Evaluated(msgspec.Struct, tag=True):
     cases: list[CaseData]
     inputs: dict[str, bytes]  # HDF5 files by content digest
+    reads: dict[str, str] = {}  # a digest of each other file that the suite used, by path
+    earlier_reads: dict[str, str] = {}
 
 
 class Recorded(msgspec.Struct, tag=True):
@@ -173,6 +181,8 @@ class Recorded(msgspec.Struct, tag=True):
     rules: dict[str, int]
     environment: dict[str, str]
     notes: list[str]
+    blindness: str = ""  # why the golden cannot tell its result from garbage, if it cannot
+    reads: dict[str, str] = {}  # as in Evaluated, those that no earlier answer of this worker has
 
 
 class Tried(msgspec.Struct, tag=True):
@@ -192,6 +202,7 @@ class Replayed(msgspec.Struct, tag=True):
     result: Result
     outputs: bytes | None = None  # an HDF5 file of the failing tensors
     retire: bool = False
+    again: CallOrder | None = None  # the case must also run in a fresh worker, in this order
 
 
 class Died(msgspec.Struct, tag=True):
@@ -200,7 +211,7 @@ class Died(msgspec.Struct, tag=True):
     status: Status
     message: str
     log: str
-    flaws: tuple[Flaw, ...] = ()  # of the calls before it
+    last_call: Calling = Calling()
 
 
 Answer: TypeAlias = Refused | Evaluated | Recorded | Replayed | Died | Tried | Signature | Named

@@ -7,6 +7,7 @@ from goldens.model.results import Result, Status
 from goldens.model.values import TensorSpec, contiguous_strides
 
 GENERATED_TAG = "generated"  # its other tags say what was varied
+BLIND_TAG = "skip-if-blind"  # nobody chose the case, so a blind golden sets it aside and does not make the exit 2
 
 
 def new_result(

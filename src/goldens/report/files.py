@@ -5,20 +5,26 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 from typing import NamedTuple
 from xml.sax.saxutils import escape, quoteattr
 
 import msgspec
 
+from goldens.model.redaction import redact
 from goldens.model.results import HISTOGRAM_EDGES
 from goldens.report.table import Row, Table, printable
-from goldens.runs.reading import is_run_file
 from goldens.store.writer import check_replaceable, claiming, replacing
 
 _MOST_MARKDOWN_ROWS = 500
+_BEGINNING_BYTES = 1024
+PAGE_BEGINNING = rb"<!doctype html>.*<title>goldens( history)?</title>\s+<style>"
 _PAGE = Path(__file__).with_name("page")
+
+
+def _public(text: str) -> str:
+    return printable(redact(text))
 
 
 def junit(table: Table) -> Iterator[str]:
@@ -42,7 +48,7 @@ def junit(table: Table) -> Iterator[str]:
         if element := _junit_element(row):
             first, text = row.message.partition("\n")[0], "\n".join([row.message, *row.notes, row.log]).strip()
             yield f'<{element} type="{row.label}" message={_quoted(first or row.label)}>'
-            yield f"{escape(printable(text))}</{element}>"
+            yield f"{escape(_public(text))}</{element}>"
         yield "</testcase>\n"
     yield "</testsuite>\n</testsuites>\n"
 
@@ -54,14 +60,14 @@ def _junit_element(row: Row) -> str:
 
 
 def _quoted(text: str) -> str:
-    return quoteattr(printable(text))
+    return quoteattr(_public(text))
 
 
 def markdown(table: Table) -> Iterator[str]:
     yield f"# {table.title}\n\n**{table.verdict}**\n\n"
     yield from (f"- {_plain(text)}\n" for text in table.problems + table.findings)
     if table.policy_lines:  # inside a fence nothing is markup, and no line of these can close it
-        yield "\n```toml\n" + "".join(f"{printable(line)}\n" for line in table.policy_lines.splitlines()) + "```\n"
+        yield "\n```toml\n" + "".join(f"{_public(line)}\n" for line in table.policy_lines.splitlines()) + "```\n"
     yield "\n| | |\n|---|---|\n"
     yield from (f"| {_plain(key)} | {_plain(value)} |\n" for key, value in table.facts.items())
     listed = 0
@@ -79,7 +85,7 @@ def markdown(table: Table) -> Iterator[str]:
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"[\\`*_\[\]|~$!@#]|(?<=\w):(?=//)", r"\\\g<0>", escape(printable(text))).replace("\n", " ")
+    return re.sub(r"[\\`*_\[\]|~$!@#]|(?<=\w):(?=//)", r"\\\g<0>", escape(_public(text))).replace("\n", " ")
 
 
 def comma_separated(table: Table) -> Iterator[str]:
@@ -87,7 +93,7 @@ def comma_separated(table: Table) -> Iterator[str]:
         buffer = io.StringIO()
         # A spreadsheet would run a cell that starts like a formula.
         safe = (
-            "'" * it.lstrip(" ").startswith(tuple("=+-@\t")) + printable(it) if isinstance(it, str) else it
+            "'" * it.lstrip(" ").startswith(tuple("=+-@\t")) + _public(it) if isinstance(it, str) else it
             for it in cells
         )
         csv.writer(buffer).writerow(safe)
@@ -111,7 +117,7 @@ def page_around_data(page: str, styles: Sequence[str], scripts: Sequence[str]) -
 
 def as_data(value: object) -> str:
     """JSON that cannot end the element that it stands in."""
-    return msgspec.json.encode(value).decode().replace("<", "\\u003c")
+    return redact(msgspec.json.encode(value).decode()).replace("<", "\\u003c")
 
 
 def html(table: Table) -> Iterator[str]:
@@ -125,14 +131,15 @@ def html(table: Table) -> Iterator[str]:
 class ReportFormat(NamedTuple):
     render: Callable[[Table], Iterator[str]]
     label: str  # for the help of its flag
+    beginning: bytes  # a regular expression for how every such report starts
 
 
 # Each key is a flag of `replay`, `report` and `diff`.
 FORMATS = {
-    "junit": ReportFormat(junit, "a JUnit XML"),
-    "html": ReportFormat(html, "an HTML"),
-    "markdown": ReportFormat(markdown, "a Markdown"),
-    "csv": ReportFormat(comma_separated, "a CSV"),
+    "junit": ReportFormat(junit, "a JUnit XML", rb'<\?xml [^>]*>\s+<testsuites [^>]*>\s+<testsuite name="goldens '),
+    "html": ReportFormat(html, "an HTML", PAGE_BEGINNING),
+    "markdown": ReportFormat(markdown, "a Markdown", rb"# goldens (replay|diff)\s+\*\*[A-Z ]+: "),
+    "csv": ReportFormat(comma_separated, "a CSV", rb"case,mode,op,dtype,(status|change),score,seconds,"),
 }
 
 
@@ -145,18 +152,21 @@ def reporting(paths: Mapping[str, str | None]) -> Iterator[Callable[[Table], Non
         for name, path in wanted.items():
             write_text(path, FORMATS[name].render(table))
 
-    with claimed(wanted.values()):
+    with ExitStack() as stack:
+        for name, path in wanted.items():
+            stack.enter_context(claimed(path, FORMATS[name].beginning))
         yield write
 
 
-@contextmanager
-def claimed(paths: Iterable[str | Path]) -> Iterator[None]:
-    with ExitStack() as stack:
-        for path in map(Path, paths):
-            if path.suffix in (".jsonl", ".toml", ".py", ".h5", ".goldens") or is_run_file(path):
-                check_replaceable(path, (), "a report")
-            stack.enter_context(claiming(path))
-        yield
+def claimed(path: Path, beginning: bytes) -> AbstractContextManager[None]:
+    """Be the only writer of a report. A file at that path is replaced only if it starts as such a report does."""
+
+    def is_report(file: Path) -> bool:
+        with file.open("rb") as opened:
+            return bool(re.match(beginning, opened.read(_BEGINNING_BYTES), re.DOTALL))
+
+    check_replaceable(path, is_report, "a report of that format")
+    return claiming(path)
 
 
 def write_text(path: Path, parts: Iterable[str]) -> None:

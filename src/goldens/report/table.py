@@ -1,6 +1,7 @@
 """A run or a diff as one table, which every format then writes in its own way."""
 
 import math
+import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -72,7 +73,7 @@ def of_run(run: Run) -> Table:
     header, totals = run.header, sum(run.counts.values(), Counter[str]())
     counts = {status: totals[status] for status in STATUS_ORDER if totals[status]}
     facts = {"store": f"{header.store}@{header.baseline}", "started": header.started, **header.environment}
-    facts |= {"device": header.device, **{f"kernel for {op}": kernel for op, kernel in header.impl.items()}}
+    facts |= {"device": header.device, **{f"kernel for {op}": os.path.basename(it) for op, it in header.impl.items()}}
     facts |= {"backend": header.backend} if header.backend else {}
     if header.shard[1] > 1:
         facts["shards"] = ", ".join(f"{index}/{count}" for index, count in sorted(it.shard for it in run.headers))
@@ -100,9 +101,9 @@ def of_run(run: Run) -> Table:
 
 def result_row(result: Result) -> Row:
     status = result.status
-    level: Level = (
-        "good" if status == "pass" else "bad" if status in WRONG else "unchecked" if status in UNCHECKED else "neutral"
-    )
+    level: Level = "good" if status == "pass" else "bad" if status in WRONG else "neutral"
+    if status in UNCHECKED or result.unchecked:
+        level = "unchecked"
     notes = [f"{it.tensor}: {text}" for it in result.failures for text in it.explanations.values()] + result.notes
     notes += [f"policy {rule}" for rule in result.policy] + [f"outputs saved in {result.saved}"] * bool(result.saved)
     notes += [f"a call takes {result.time}"] * bool(result.time)

@@ -51,8 +51,9 @@ def run_lines(run: Run, table: Table, everything: bool = False) -> Iterator[str]
         by_suite.items(), key=lambda item: (item[0][0], list(run.counts).index(item[0][1]))
     ):
         yield f"  {suite:{width}}  {mode:8}  {in_words({status: counts[status] for status in reversed(STATUS_ORDER)})}"
-    if kernels["eager"]:
-        yield f"{kernels['eager']:,} compiled results ran only eager kernels; {kernels['generated']:,} generated some"
+    if kernels["eager"] or kernels["mixed"]:
+        others = f"{kernels['generated']:,} only generated ones, and {kernels['mixed']:,} both"
+        yield f"{kernels['eager']:,} compiled results ran only eager kernels, {others}"
     yield from table.findings
     yield from ["", *table.policy_lines.splitlines(), ""] if table.policy_lines else ()
     yield from table.problems

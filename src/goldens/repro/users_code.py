@@ -1,14 +1,16 @@
 """The user's own files that a repro needs, and whether they are still those of the run."""
 
-import ast
+import os
+import re
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from goldens.errors import GoldensError
-from goldens.model.identity import Code, describe_code
+from goldens.model.identity import Code, comparable, describe_code
 from goldens.model.tasks import Kernel
 from goldens.store import fingerprints
+from goldens.suites.imports import mentions_in
 
 _TAKEN = ("harness", "judge", "repro", "user_code", "goldens")
 
@@ -17,7 +19,7 @@ def check_unchanged(loaded: Iterable[Code], kernels: Mapping[str, Kernel]) -> No
     """A script of another kernel would not show what the run found."""
     texts = {kernel.source.path: kernel.source.text for kernel in kernels.values()}
     changed = set()
-    for code in loaded:
+    for code in comparable(loaded):
         if code.path in texts:
             changed |= {code.name} if fingerprints.of_text(texts[code.path]) != code.digest else set()
         elif code.own and code.name != "goldens":
@@ -31,39 +33,53 @@ def check_unchanged(loaded: Iterable[Code], kernels: Mapping[str, Kernel]) -> No
         )
 
 
-def copy_imported(text: str | bytes, home: Path, folder: Path) -> None:
-    """The modules and packages in `home` that the text imports, and those that they import."""
-    try:
-        nodes = list(ast.walk(ast.parse(text)))
-    except (SyntaxError, ValueError):  # the script will say so
-        return
-    names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module and not node.level]
-    for name in {name.partition(".")[0] for name in names}:
-        copy_module(name, home, folder)
+def imported_files(text: str, home: Path) -> set[Path]:
+    """Return the files in `home` that a file there with this text imports, directly or not.
+
+    A shared library counts if the code spells its name.
+    """
+    found: set[Path] = set()
+    waiting: list[tuple[str | bytes, Path]] = [(text, home)]
+    while waiting:
+        code, folder = waiting.pop()
+        mentions = mentions_in(code)
+        files = [file for name in mentions.modules for file in _files_of_module(name, folder, home)]
+        libraries = (it for it in mentions.strings if re.fullmatch(r"[\w./+-]+\.so[.\d]*", it))
+        files += (Path(os.path.normpath(place / it)) for it in libraries for place in (folder, home))
+        for file in files:
+            if file not in found and file.is_relative_to(home) and file.is_file():
+                found.add(file)
+                waiting += [(file.read_bytes(), file.parent)] if file.suffix == ".py" else []
+    return found
 
 
-def copy_module(name: str, home: Path, folder: Path) -> None:
-    found = [home / f"{name}.py", *home.glob(f"{name}.so"), *home.glob(f"{name}.*.so"), *(home / name).rglob("*.py")]
-    found += (home / name).rglob("*.so")
-    for file in found if name not in _TAKEN else ():
-        if _copy(file, home, folder) and file.suffix == ".py":
-            copy_imported(file.read_bytes(), home, folder)
+def _files_of_module(name: str, folder: Path, home: Path) -> Iterator[Path]:
+    """Yield the files that an import from a file in `folder` may run: the module's, and those of its packages."""
+    dots = len(name) - len(name.lstrip("."))
+    place = Path(os.path.normpath(folder.joinpath(*[".."] * (dots - 1)))) if dots else home
+    for part in filter(str.isidentifier, name[dots:].split(".")):
+        yield from (place / f"{part}.py", *place.glob(f"{part}.so"), *place.glob(f"{part}.*.so"))
+        place = place / part
+        yield place / "__init__.py"
 
 
-def copy_loaded(loaded: Iterable[Code], home: Path, folder: Path) -> None:
-    """What a run loaded from `home` by other ways than an import line."""
-    for code in loaded:
-        path = Path(code.path)
-        if code.own and path.is_relative_to(home.resolve()) and code.name.partition(".")[0] not in _TAKEN:
-            for file in path.rglob("*") if path.is_dir() else [path]:
-                _copy(file, home.resolve(), folder)
+def as_loaded(imported: set[Path], loaded: Iterable[Code], home: Path, is_complete: bool) -> set[Path]:
+    """Correct the files that import lines lead to, by what a run loaded from `home`.
+
+    That adds data files, and code that came by other ways. If the run's list `is_complete`, what it lacks is dropped.
+    """
+    own = [code for code in loaded if code.own and Path(code.path).is_relative_to(home)]
+    files = {Path(code.path) for code in own if code.kind not in ("package", "kernels", "output")}
+    # Runs from before 1.2 name a package, and not its files.
+    whole = [it.path for it in own if it.kind == "package" and Path(it.path, "__init__.py") not in files]
+    return files | {it for it in imported if not is_complete or any(map(it.is_relative_to, whole))}
 
 
-def _copy(file: Path, home: Path, folder: Path) -> bool:
-    target = folder / file.relative_to(home)
-    if not file.is_file() or target.exists() or "__pycache__" in file.parts:
-        return False
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy(file, target)
-    return True
+def copy_files(files: Iterable[Path], home: Path, folder: Path) -> None:
+    """Copy files to the same places under `folder`. Hidden ones, such as `.env`, stay behind even if they were read."""
+    for file in files:
+        name = file.relative_to(home)
+        is_private = any(part.startswith(".") for part in name.parts)
+        if file.is_file() and not is_private and name.parts[0].partition(".")[0] not in _TAKEN:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, folder / name)

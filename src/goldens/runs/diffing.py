@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 from goldens.errors import GoldensError
 from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
-from goldens.model.identity import describe_code, differing, hardware_of
-from goldens.model.results import FINE, UNCHECKED, WRONG, Incident, Result
+from goldens.model.excuses import flaws_of, is_as_seen, share_of_calls
+from goldens.model.identity import describe_code, differing, hardware_of, platform_of
+from goldens.model.policy import EXCUSABLE
+from goldens.model.results import FINE, UNCHECKED, WRONG, Flaw, Incident, Result
 from goldens.model.timing import Timing, is_slower
 from goldens.runs.reading import Run
 
@@ -30,15 +32,24 @@ class _Brief(NamedTuple):
     hardware: tuple[str, ...]
     calls: int
     wrong_calls: int
+    platform: tuple[str, ...]
+    flaws: tuple[Flaw, ...]
+    share_of_calls: float
 
 
 def _briefs(run: Run) -> Iterator[tuple[Result, _Brief]]:
     hardware = {key: hardware_of(environment) for key, environment in run.environments.items()}
+    platforms = {
+        (key, mode): platform_of(environment, run.header.backend * (mode != "eager"))
+        for key, environment in run.environments.items()
+        for mode in run.counts
+    }
     for result in run.results():
-        yield result, _brief(result, hardware.get(result.environment, ()))
+        platform = platforms.get((result.environment, result.mode)) or platforms[run.header.environment_id, result.mode]
+        yield result, _brief(result, hardware.get(result.environment, ()), platform)
 
 
-def _brief(result: Result, hardware: tuple[str, ...]) -> _Brief:
+def _brief(result: Result, hardware: tuple[str, ...], platform: tuple[str, ...]) -> _Brief:
     outputs = "".join(result.outputs[name].digest[:16] for name in sorted(result.outputs))
     score = result.score if math.isfinite(result.score) else None
     launched = sys.intern(", ".join(result.launched))
@@ -55,6 +66,9 @@ def _brief(result: Result, hardware: tuple[str, ...]) -> _Brief:
         hardware,
         result.calls or 1,
         result.wrong_calls,
+        platform,
+        flaws_of(result) if result.status in EXCUSABLE else (),
+        share_of_calls(result),
     )
 
 
@@ -69,9 +83,12 @@ def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
     diff.doubts = list(new.doubts)
     if any(count[status] for count in new.counts.values() for status in UNCHECKED):
         diff.doubts.append("goldens are missing, stale or damaged; record them, and replay again")
+    has_other_kernels = old.header.impl.keys() != new.header.impl.keys()
     earlier = {(result.case, result.mode): brief for result, brief in _briefs(old)}
     for result, after in _briefs(new):
         before = earlier.pop((result.case, result.mode), None)
+        if before and has_other_kernels and before.platform[0] == after.platform[0] == "cpu":
+            before = before._replace(platform=after.platform)  # the kernel was replaced, whatever the vector width
         diff.changes.append(change := _compare(before, after, result))
         if before:
             _compare_times(before, after, change, fail_slower)
@@ -110,8 +127,14 @@ def _compare(before: _Brief | None, after: _Brief, result: Result) -> Change:
     # A result with no golden has only the case's hash to compare.
     moved = not (before.reference.startswith(after.reference) or after.reference.startswith(before.reference))
     change.change = _kind(before, after, moved)
-    change.fails = change.change == "regressed"
     parts = [f"{before.status} -> {after.status}"] if before.status != after.status else []
+    if change.change == "fixed" and before.platform != after.platform:
+        change.change = "passes_elsewhere"
+        parts.append(f"that was on {' '.join(before.platform)}, and this is on {' '.join(after.platform)}")
+    elif before.flaws and after.flaws and not is_as_seen(result, before.flaws, before.share_of_calls):
+        change.change = "regressed"
+        parts.append("it fails in another way, or much worse")
+    change.fails = change.change == "regressed"
     has_new_bits = before.outputs != after.outputs and after.score is not None
     if before.outputs and after.outputs and (has_new_bits or before.score != after.score):
         parts.append(f"budget used {_share(before.score)} -> {_share(after.score)}")
@@ -145,7 +168,7 @@ def _why_no_times(old: Run, new: Run) -> str:
     if not (old.timed and new.timed):
         return "no times were compared; replay both with --time"
     if hardware_of(old.header.environment) != hardware_of(new.header.environment):
-        return "no times were compared, since the hardware differs; time both on one kind"
+        return "no times were compared, since the hardware or TASK_QUEUE_ENABLE differs; time both on one kind"
     return "no times were compared, since no call was timed in both; select the same cases"
 
 

@@ -3,18 +3,20 @@
 import glob
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
 from typing import TypeAlias, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from goldens.errors import Corrupt, GoldensError, check_format
 from goldens.model import results as model
 from goldens.model.changes import describe_versions
 from goldens.model.identity import Code, describe_code, differing, identifying, rewritten
+from goldens.model.redaction import public_environment
 from goldens.model.results import RUN_FORMAT, Environment, Footer, Header, Incident, Result
 
 Line: TypeAlias = Header | Environment | Result | Incident | Footer
@@ -50,7 +52,18 @@ def expand(paths: Paths) -> list[Path]:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    return read_as(path, _decoder)
+    """Read a run file. Its paths come with this machine's home folder in place of `~`."""
+    return (with_paths_changed(line, os.path.expanduser) for line in read_as(path, _decoder))
+
+
+def with_paths_changed(line: Line, change: Callable[[str], str]) -> Line:
+    """Return a line whose paths of the store, kernels, imports and loaded code have gone through `change`."""
+    if isinstance(line, Header):
+        impl = {op: change(where) for op, where in line.impl.items()}
+        line = replace(line, store=change(line.store), impl=impl, imports=tuple(map(change, line.imports)))
+    if isinstance(line, (Header, Result)) and line.code:
+        return replace(line, code=[replace(code, path=change(code.path)) for code in line.code])
+    return line
 
 
 def read_as(path: Path, decoder: "msgspec.json.Decoder[_Decoded]") -> Iterator[Header | _Decoded]:
@@ -63,7 +76,7 @@ def read_as(path: Path, decoder: "msgspec.json.Decoder[_Decoded]") -> Iterator[H
         first = file.readline().removeprefix(_BOM)
         try:
             check_format(msgspec.json.decode(first, type=_HeaderStart).format, RUN_FORMAT, str(path))
-            yield msgspec.json.decode(first, type=Header)
+            yield _made_public(msgspec.json.decode(first, type=Header))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Corrupt(f"{path} is not a run file, or its header is damaged ({error}); replay again") from None
         for number, text in enumerate(file, 2):
@@ -75,7 +88,14 @@ def read_as(path: Path, decoder: "msgspec.json.Decoder[_Decoded]") -> Iterator[H
                         f"{path}, line {number}, is damaged ({error}); copy it again, or replay again"
                     ) from None
             else:
-                yield line
+                yield _made_public(line)
+
+
+def _made_public(line: _Decoded) -> _Decoded:
+    """Releases before 1.2 wrote the values of more variables."""
+    if isinstance(line, (Header, Environment)):
+        line.environment = public_environment(line.environment)
+    return line
 
 
 class Run:
@@ -90,6 +110,7 @@ class Run:
         self.seconds = 0.0
         self.blind = self.outdated = self.varying = self.timed = 0  # results
         self.ops_by_profile: dict[str, Counter[str]] = defaultdict(Counter)  # the failures that it would have passed
+        self._unchecked: set[str] = set()  # cases with a skip that nobody asked for
         self._passed_eagerly: set[str] = set()
         self._code: list[set[Code]] = []  # by header
         self.environments: dict[str, dict[str, str]] = {}  # by id
@@ -119,6 +140,8 @@ class Run:
         """Why the results that are here do not vouch for all that was asked, or not for one kernel."""
         lost = sorted({name for header in self.headers for name in header.lost})
         doubts = [model.describe_lost(lost)] if lost else []
+        doubts += dict.fromkeys(message for header in self.headers for message in header.unused)
+        doubts += [model.describe_unchecked(sorted(self._unchecked))] if self._unchecked else []
         doubts += map(model.describe_idle, model.idle_modes(self.counts) if not self.gaps else ())
         return doubts + self._kernel_use.problems() + list(self._mixtures())
 
@@ -177,6 +200,7 @@ class Run:
                 self.counts[line.mode][line.status] += 1
                 self._code[-1].update(line.code)
                 self.blind += line.blind
+                self._unchecked.update([line.case] * line.unchecked)
                 self.outdated += line.outdated
                 self.varying += bool(line.variants)
                 self.timed += bool(line.time)

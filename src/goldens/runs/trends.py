@@ -8,7 +8,7 @@ import numpy as np
 
 from goldens.arrays.content import Array
 from goldens.model.changes import describe_versions
-from goldens.model.identity import describe_code, differing, identifying
+from goldens.model.identity import describe_code, differing, identifying, platform_of
 from goldens.model.policy import EXCUSABLE
 from goldens.runs.nights import STATUSES, Night, NightPart
 
@@ -57,13 +57,16 @@ class Trends:
         for number, night in enumerate(nights):
             self._is_finished[number, : len(night.parts)] = [part.is_finished for part in night.parts]
         headers = [night.parts[0].header for night in nights]
-        _, self._device = np.unique([it.environment.get("device", "") for it in headers], return_inverse=True)
+        self._platforms = {  # a number for each night, by whether the mode is eager
+            is_eager: _numbered([platform_of(it.environment, "" if is_eager else it.backend) for it in headers])
+            for is_eager in (True, False)
+        }
         self._repeat = np.array([it.repeat for it in headers])
         self._differences: dict[tuple[int, int], list[str]] = {}
 
     def course(self, case: str, mode: str, cells: Array) -> Course | None:
         """None for a case that no run judged."""
-        judged = self._judged(cells)
+        judged = self._judged(cells, self._platforms[mode == "eager"])
         if not len(judged):
             return None
         is_wrong = _IS_WRONG[cells["status"][judged]]
@@ -84,18 +87,21 @@ class Trends:
             course.creep = _creep(cells[judged])
         return course
 
-    def _judged(self, cells: Array) -> Array:
-        """The nights that count. After a failure, only a run that could have shown it again can end it."""
+    def _judged(self, cells: Array, platforms: Array) -> Array:
+        """The nights that count. A pass does not, while a failure is open on any platform.
+
+        Only a run that could have shown a failure again can end it.
+        """
         nights = np.arange(len(cells))
         is_right, is_wrong = _IS_RIGHT[cells["status"]], _IS_WRONG[cells["status"]]
-        failure = np.maximum.accumulate(np.where(is_wrong, nights, 0))  # the latest up to each night
-        is_on_its_device = self._device == self._device[failure]
-        has_calls_enough = ~cells["is_rare"][failure] | (self._repeat >= self._repeat[failure])
-        could_show_it = self._is_finished[nights, cells["part"]] & is_on_its_device & has_calls_enough
-        is_sure = is_wrong | (is_right & could_show_it)
-        last_sure = np.maximum.accumulate(np.where(is_sure, nights, -1))
-        follows_failure = (last_sure >= 0) & is_wrong[last_sure]
-        return np.flatnonzero(is_sure | (is_right & ~follows_failure))
+        is_open = np.zeros(len(cells), bool)
+        for platform in set(platforms[is_wrong].tolist()):
+            is_here = platforms == platform
+            failure = np.maximum.accumulate(np.where(is_wrong & is_here, nights, -1))  # the latest up to each night
+            has_calls_enough = ~cells["is_rare"][failure] | (self._repeat >= self._repeat[failure])
+            could_show_it = self._is_finished[nights, cells["part"]] & is_here & has_calls_enough
+            is_open |= failure > np.maximum.accumulate(np.where(is_right & could_show_it, nights, -1))
+        return np.flatnonzero(is_wrong | (is_right & ~is_open))
 
     def _is_unexplained_blip(self, cells: Array, judged: Array, flips: list[int]) -> bool:
         """One run with the other verdict. If something changed before it and after it, that was a fault and its fix."""
@@ -112,6 +118,11 @@ class Trends:
             self._differences[key] = differences(old, new)
         has_moved = cells["reference"][before] != cells["reference"][after]
         return self._differences[key] + ["the case or its golden"] * bool(has_moved)
+
+
+def _numbered(values: list[tuple[str, ...]]) -> Array:
+    numbers = {value: number for number, value in enumerate(values)}
+    return np.array([numbers[value] for value in values])
 
 
 def differences(old: NightPart, new: NightPart) -> list[str]:

@@ -3,11 +3,11 @@
 import hashlib
 import json
 import os
-import shutil
+import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import msgspec
@@ -16,13 +16,19 @@ from msgspec.structs import replace
 from goldens.errors import GoldensError
 from goldens.model.changes import describe_versions
 from goldens.model.identity import Code, describe_code, differing, identifying
+from goldens.model.redaction import without_home
 from goldens.model.results import Environment, Footer, Header, Incident, Result
 from goldens.model.tasks import Ready
-from goldens.runs.reading import Line, is_run_file, read_lines
+from goldens.runs.reading import Line, is_run_file, read_lines, with_paths_changed
 from goldens.store.writer import check_replaceable, replacing
 
 RUNS_FOLDER = Path("goldens-runs")
-_encode = msgspec.json.Encoder().encode
+_encoder = msgspec.json.Encoder()
+_SAVED_OUTPUT = re.compile(r"[0-9a-f]{12}-[0-9a-f]{6}-[a-z]+\.h5")
+
+
+def _encode(line: Line) -> bytes:
+    return _encoder.encode(with_paths_changed(line, without_home))
 
 
 def digest_of(value: object) -> str:
@@ -43,8 +49,7 @@ def default_path(shard: tuple[int, int], resume: bool) -> Path:
 
 
 def check_target(path: Path) -> None:
-    if not is_run_file(path):
-        check_replaceable(path, (), "a run file")
+    check_replaceable(path, is_run_file, "a run file")
 
 
 def code_of(path: Path) -> list[Code]:
@@ -67,8 +72,13 @@ class RunWriter:
     def begin(self) -> None:
         with replacing(self.path) as file:
             file.write(_encode(self._header) + b"\n")
-        if self._outputs.is_dir() and all(path.suffix == ".h5" for path in self._outputs.iterdir()):
-            shutil.rmtree(self._outputs)
+        for path in self._saved_outputs():
+            path.unlink()
+        with suppress(OSError):  # it is absent, or holds the user's own files too
+            self._outputs.rmdir()
+
+    def _saved_outputs(self) -> list[Path]:
+        return [path for path in self._outputs.glob("*.h5") if _SAVED_OUTPUT.fullmatch(path.name)]
 
     def resume(self, is_reusable: Callable[[Result, set[tuple[str, str]]], bool]) -> None:
         """Keep the earlier lines. `is_reusable` is asked of each result, with the keys of all of them."""
@@ -79,7 +89,7 @@ class RunWriter:
         if not earlier.code:  # goldens 1.0 did not say what its results came from
             return self.begin()
         # The header's code covers all the earlier lines', since the worker was asked about each.
-        header = replace(earlier, code=self._header.code, lost=self._header.lost)
+        header = replace(earlier, code=self._header.code, lost=self._header.lost, unused=self._header.unused)
         self._environments = {earlier.environment_id: earlier.environment}
         present = {(line.case, line.mode) for line in lines if isinstance(line, Result)}
         with replacing(self.path) as file:
@@ -91,7 +101,7 @@ class RunWriter:
                     self.done.add((line.case, line.mode))
                 self._count(line)
                 file.write(_encode(line) + b"\n")
-        self._room -= sum(path.stat().st_size for path in self._outputs.glob("*.h5"))
+        self._room -= sum(path.stat().st_size for path in self._saved_outputs())
 
     @contextmanager
     def appending(self) -> Iterator[None]:

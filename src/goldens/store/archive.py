@@ -18,6 +18,7 @@ from goldens.model.tasks import Blob
 _INDEX = "bundle.json"
 _SEAL = b"goldens sha256 "  # the ZIP comment: this, then the digest of every byte before the digest
 _DIGEST_LENGTH = 64
+_FIRST_MEMBER = rb'PK\x03\x04.{26}format\.json\{"format": '
 _LOCAL_HEADER = struct.Struct("<26xHH")
 
 
@@ -61,6 +62,19 @@ def _digest_before_seal(file: BinaryIO) -> bytes:
         digest.update(block)
         left -= len(block)
     return digest.hexdigest().encode()
+
+
+def seal_of(file: BinaryIO) -> str:
+    """Return the digest at the end of a bundle's file, or nothing if the file does not end with one."""
+    file.seek(max(0, file.seek(0, os.SEEK_END) - len(_SEAL) - _DIGEST_LENGTH))
+    found = re.fullmatch(_SEAL + rb"([0-9a-f]{64})", file.read())
+    return found[1].decode() if found else ""
+
+
+def is_bundle_file(path: Path) -> bool:
+    """Tell a bundle or an update from any other ZIP file: by its seal, or if it was cut off, by its first member."""
+    with path.open("rb") as file:
+        return bool(re.match(_FIRST_MEMBER, file.read(128), re.DOTALL) or seal_of(file))
 
 
 class Archive:

@@ -16,6 +16,18 @@ def of_code(kind: str, path: str) -> str:
     return {"package": of_package, "kernels": of_folder}.get(kind, of_file)(path)
 
 
+def of_dependency(path: str) -> str:
+    """Return the digest of a file. For `FOLDER/*.npy`, it is that of the names in the folder that end so."""
+    folder, star, suffix = path.rpartition("/*")
+    if not star:
+        return of_file(path)
+    try:
+        names = [it for it in os.listdir(folder) if it.endswith(suffix) and not it.startswith((".", "__"))]
+    except OSError:
+        return GONE
+    return xxhash.xxh3_64_hexdigest(os.fsencode("/".join(sorted(names))))
+
+
 def of_text(text: str) -> str:
     return xxhash.xxh3_64_hexdigest(text.encode())
 

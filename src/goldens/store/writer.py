@@ -61,13 +61,10 @@ def claiming(target: Path) -> Iterator[None]:
         yield
 
 
-def check_replaceable(target: Path, beginnings: tuple[bytes, ...], what: str) -> None:
-    """A command's output replaces only an earlier one of its kind, known by how it begins."""
-    if target.is_file():
-        with target.open("rb") as file:
-            start = file.read(64)
-        if not start or start.startswith(beginnings):
-            return
+def check_replaceable(target: Path, is_of_its_kind: Callable[[Path], bool], what: str) -> None:
+    """Raise unless `target` is absent, empty, or an earlier output of the same kind, which `what` names."""
+    if target.is_file() and (not target.stat().st_size or is_of_its_kind(target)):
+        return
     if target.exists():
         raise GoldensError(f"{target} exists and is not {what}; name another file, or delete that one first")
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import msgspec
 
@@ -15,10 +15,12 @@ from goldens.model.npu import NpuOptions
 EVALUATED_FORMAT = 1
 
 
-class _Preamble(msgspec.Struct):
+class Preamble(msgspec.Struct, omit_defaults=True):
     format: int
-    source: str = ""  # the digest of the Python file
-    sha256: str = ""  # of the lines that follow
+    source: str  # the digest of the Python file
+    sha256: str  # of the lines that follow
+    reads: dict[str, str] = {}  # a digest of each other file that the suite used, by path
+    revision: str = ""  # what its functions' goldens are listed with, where that is not `source`
 
 
 class _Line(msgspec.Struct, omit_defaults=True):
@@ -33,23 +35,24 @@ def evaluated_file(suite: str) -> str:
     return f"evaluated/{suite}.jsonl"
 
 
-def render(source_digest: str, cases: Iterable[CaseData]) -> bytes:
+def render(source: str, cases: Iterable[CaseData], reads: Mapping[str, str] | None = None, revision: str = "") -> bytes:
     lines = [_Line(case.name, msgspec.Raw(case.call_json), case.tags, case.npu, case.module) for case in cases]
     body = msgspec.json.Encoder().encode_lines(lines)
-    return (
-        msgspec.json.encode(_Preamble(EVALUATED_FORMAT, source_digest, hashlib.sha256(body).hexdigest())) + b"\n" + body
-    )
+    preamble = Preamble(EVALUATED_FORMAT, source, hashlib.sha256(body).hexdigest(), revision=revision)
+    if reads:
+        preamble.reads = dict(sorted(reads.items()))
+    return msgspec.json.encode(preamble) + b"\n" + body
 
 
-def parse(content: bytes, label: str) -> tuple[str, list[CaseData]]:
-    """The source's digest, and the cases."""
+def parse(content: bytes, label: str) -> tuple[Preamble, list[CaseData]]:
+    """Return the first line and the cases."""
     first, _, body = content.replace(b"\r\n", b"\n").partition(b"\n")
     try:
-        header = msgspec.json.decode(first, type=_Preamble)
-        check_format(header.format, EVALUATED_FORMAT, label)
+        check_format(msgspec.json.decode(first, type=dict).get("format"), EVALUATED_FORMAT, label)
+        header = msgspec.json.decode(first, type=Preamble)
         if hashlib.sha256(body).hexdigest() != header.sha256:
             raise ValueError("its lines do not match its digest")
-        return header.source, [_case(line, label) for line in io.BytesIO(body)]
+        return header, [_case(line, label) for line in io.BytesIO(body)]
     except (msgspec.DecodeError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise Corrupt(f"{label} is damaged ({error}); run `goldens record` to write it again") from None
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from goldens.errors import GoldensError, suggest
 from goldens.model.case import CaseData
-from goldens.model.policy import name_matches, wildcard
+from goldens.model.patterns import PatternIndex, names_of_case
 
 OPT_IN_TAG = "huge"
 
@@ -20,23 +20,33 @@ class Selection:
         self._names_seen: set[str] = set()
         self._tags_seen: set[str] = set()
         self._count = 0
+        self._terms = set(self.terms)
+        self._by_name = PatternIndex(self.terms)
+        hashes = [term for term in self.terms if re.fullmatch("[0-9a-f]{4,64}", term)]
+        self._by_hash = PatternIndex(f"{term}*" for term in hashes)
+        # A wildcard may stand for the slash too, and a hash may be in any suite.
+        firsts = (term.partition("/")[0] for term in self.terms)
+        self._suites = PatternIndex([*(re.sub(r"\*.*", "*", it) for it in firsts), *["*"] * bool(hashes)])
 
     def may_touch(self, suite: str) -> bool:
         self._names_seen.add(suite)
-        return not self.terms or any(_may_name(term, suite) for term in self.terms)
+        return not self.terms or bool(self._suites.matching([suite]))
 
     def takes_whole(self, suite: str) -> bool:
-        return not self.tags and (not self.terms or suite in self.terms)
+        return not self.tags and (not self.terms or suite in self._terms)
 
     def may_take(self, name: str, case_hash: str) -> bool:
         """For a case whose tags are not known."""
-        return not self.terms or any(name_matches(term, name) or _is_prefix(term, case_hash) for term in self.terms)
+        return not self.terms or bool(self._terms_matching(name, case_hash))
+
+    def _terms_matching(self, name: str, case_hash: str) -> set[str]:
+        return self._by_name.matching(names_of_case(name)) | {it[:-1] for it in self._by_hash.matching([case_hash])}
 
     def pick(self, cases: Iterable[CaseData]) -> list[CaseData]:
         """The selected cases, in name order."""
         picked = []
         for case in cases:
-            terms = [term for term in self.terms if name_matches(term, case.name) or _is_prefix(term, case.hash)]
+            terms = self._terms_matching(case.name, case.hash) if self.terms else set()
             if self.terms and not terms:
                 if len(self._names_seen) < 2000:
                     self._names_seen.add(case.name.partition("[")[0])
@@ -66,14 +76,3 @@ class Selection:
             raise GoldensError(
                 "nothing is selected; see `goldens list`, or add a case file to the store's cases/ folder"
             )
-
-
-def _is_prefix(term: str, case_hash: str) -> bool:
-    return len(term) >= 4 and case_hash.startswith(term)
-
-
-def _may_name(term: str, suite: str) -> bool:
-    first = term.partition("/")[0]
-    if "*" in first:
-        return bool(wildcard(first.partition("*")[0] + "*").fullmatch(suite))
-    return first == suite or bool(re.fullmatch("[0-9a-f]{4,64}", term))

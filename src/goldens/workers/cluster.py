@@ -6,7 +6,7 @@ import site
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from goldens.workers.pool import Pool
 from goldens.workers.slot import Batch, Done, LocalSlot, Lost, Slot
 
 _PATIENCE_SECONDS = 60  # for a cluster that has lost its last node of the kind
+_VISIBLE_CARDS = {"npu": "ASCEND_RT_VISIBLE_DEVICES", "cuda": "CUDA_VISIBLE_DEVICES"}
 _encode = msgspec.msgpack.encode
 
 
@@ -32,6 +33,12 @@ def _resource_of(device: str) -> str:
 
 def _request_for(resource: str) -> dict[str, Any]:
     return {} if resource == "CPU" else {"num_gpus": 1} if resource == "GPU" else {"resources": {resource: 1}}
+
+
+def visible_cards(device: str, assigned: Mapping[str, Sequence[object]]) -> dict[str, str]:
+    """Return the variable under which a worker's card 0 is the one that Ray assigned. Ray may be told not to set it."""
+    cards = assigned.get(_resource_of(device))
+    return {_VISIBLE_CARDS[device]: ",".join(map(str, cards))} if cards and device in _VISIBLE_CARDS else {}
 
 
 def loopback_only(home: Path) -> dict[str, str]:
@@ -117,7 +124,9 @@ class _Actor:
 
         self._node, self._version = ray.get_runtime_context().get_node_id()[:8], version
         self._scratch = tempfile.TemporaryDirectory(prefix="goldens-", ignore_cleanup_errors=True)
-        self._slot = LocalSlot(msgspec.msgpack.decode(setup, type=Setup), timeout, self._scratch.name)
+        given = msgspec.msgpack.decode(setup, type=Setup)
+        cards = visible_cards(given.device, ray.get_runtime_context().get_accelerator_ids())
+        self._slot = LocalSlot(replace(given, variables=given.variables | cards), timeout, self._scratch.name)
 
     def start(self) -> bytes:
         if self._version != __version__:

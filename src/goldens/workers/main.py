@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 
 from goldens.errors import GoldensError, describe
-from goldens.model.tasks import Flawed, Preparing, Ready, Refused, Setup, Task
+from goldens.model.tasks import Preparing, Ready, Refused, Setup, Task
 from goldens.workers.channel import Channel
 
 
@@ -32,9 +32,7 @@ def _serve(channel: Channel) -> None:
     try:
         from goldens.execution.executor import Executor
 
-        executor = Executor(
-            setup, lambda finished: channel.send(Preparing(finished)), lambda flaws: channel.send(Flawed(flaws))
-        )
+        executor = Executor(setup, lambda finished: channel.send(Preparing(finished)), channel.send)
     except GoldensError as error:
         return channel.send(Refused(str(error)))
     except Exception as error:

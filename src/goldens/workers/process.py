@@ -14,8 +14,7 @@ from pathlib import Path
 import msgspec
 
 from goldens.errors import GoldensError
-from goldens.model.results import Flaw
-from goldens.model.tasks import Answer, Died, Flawed, Preparing, Ready, Refused, Setup, Task
+from goldens.model.tasks import Answer, Calling, Died, Preparing, Ready, Refused, Setup, Task
 from goldens.workers.channel import Channel
 
 START_SECONDS = 900.0  # for importing torch and loading a compiler, which no case pays for
@@ -23,7 +22,7 @@ _LOG_TAIL_BYTES = 3000
 _NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"  # cached blocks escape poisoning
 # The first touch of a large tensor's pages costs more than most kernels, and far less with huge ones.
 _QUICK_HEAP = ("glibc.malloc.hugetlb=1", f"glibc.malloc.top_pad={16 << 20}")
-_decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing | Flawed)
+_decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing | Calling)
 
 
 def module_command(module: str, *arguments: str) -> list[str]:
@@ -102,7 +101,7 @@ class Worker:
 
     def receive(self, seconds: float) -> Answer | Ready:
         allowed = seconds
-        flaws: tuple[Flaw, ...] = ()
+        last_call = Calling()
         while True:
             try:
                 self._channel.connection.settimeout(allowed)
@@ -110,11 +109,13 @@ class Worker:
             except TimeoutError:
                 self.kill()
                 why = f"no answer after {allowed:g} s; raise --timeout if it is only slow"
-                return Died("timeout", why, self._tail(), flaws)
+                return Died("timeout", why, self._tail(), last_call)
             except (EOFError, OSError, MemoryError, OverflowError, msgspec.DecodeError):
-                return Died("crash", f"the worker {self._await_end() or 'exited with status 0'}", self._tail(), flaws)
-            if isinstance(message, Flawed):
-                flaws = message.flaws
+                return Died(
+                    "crash", f"the worker {self._await_end() or 'exited with status 0'}", self._tail(), last_call
+                )
+            if isinstance(message, Calling):
+                last_call, allowed = message, seconds
             elif isinstance(message, Preparing):
                 allowed = seconds if message.finished else max(seconds, START_SECONDS)
             else:

@@ -6,10 +6,23 @@ from itertools import takewhile
 from typing import Protocol
 
 import msgspec
+from msgspec.structs import replace
 
 from goldens.errors import GoldensError
 from goldens.model.results import Incident
-from goldens.model.tasks import Answer, Died, EvaluateTask, Ready, RecordTask, Replayed, ReplayTask, Setup, Source, Task
+from goldens.model.tasks import (
+    Answer,
+    CallOrder,
+    Died,
+    EvaluateTask,
+    Ready,
+    RecordTask,
+    Replayed,
+    ReplayTask,
+    Setup,
+    Source,
+    Task,
+)
 from goldens.workers.process import Worker
 
 _SUSPECTS_NAMED = 20
@@ -68,16 +81,17 @@ class LocalSlot:
     def run(self, batch: Batch) -> Iterator[Done | Incident]:
         held: list[Done] = []
         doubts: dict[int, Incident] = {}
-        index = 0
-        while index < len(batch.tasks):
-            yield from self._dedicate(_suite_code(batch.tasks[index]))
+        earlier_answers: dict[int, Answer] = {}  # of tasks that run again
+        index, tasks = 0, list(batch.tasks)
+        while index < len(tasks):
+            yield from self._dedicate(_suite_code(tasks[index]))
             ready, inherited = self.start(), self._served > 0
             assert self._worker
-            sent = list(takewhile(lambda task: _suite_code(task) == self._suite, batch.tasks[index:]))
+            sent = list(takewhile(lambda task: _suite_code(task) == self._suite, tasks[index:]))
             end = index + len(sent)
             self._worker.send(sent)
             while self._worker and index < end:
-                task, answer = batch.tasks[index], self._worker.receive(self._timeout)
+                task, answer = tasks[index], self._worker.receive(self._timeout)
                 assert not isinstance(answer, Ready)
                 if isinstance(answer, Died) and answer.status == "crash" and self._served:
                     doubts[index] = self._incident(_label(task), answer)
@@ -85,6 +99,13 @@ class LocalSlot:
                     if batch.is_unit and inherited:
                         index, held = 0, []
                     break
+                if isinstance(task, ReplayTask) and (order := _order_of_second_run(answer)):
+                    tasks[index], earlier_answers[index] = replace(task, order=order), answer
+                    if isinstance(answer, Died):
+                        doubts.pop(index, None)
+                    self._drop()
+                    break
+                answer = _combined(earlier_answers.pop(index, None), answer)
                 self._history.appendleft(_label(task))
                 self._served += 1
                 if isinstance(answer, Died) or (isinstance(answer, Replayed) and answer.retire):
@@ -127,6 +148,23 @@ class LocalSlot:
             f"replay those one by one, starting with {self._history[0]}"
         )
         return Incident("crash", died_in, list(self._history), self._served, message)
+
+
+def _order_of_second_run(answer: Answer) -> CallOrder | None:
+    """Say in which order a replay must run again in a fresh worker, or return None if its answer is final."""
+    if isinstance(answer, Died):
+        return "own_only" if answer.last_call.may_be_invalid else None
+    return answer.again if isinstance(answer, Replayed) else None
+
+
+def _combined(first: Answer | None, second: Answer) -> Answer:
+    """Choose between the answers of two runs of a task. If both passed, only the first has the repeats and the time."""
+    if not (isinstance(first, Replayed) and isinstance(second, Replayed)):
+        return second
+    if first.result.status == second.result.status == "pass":
+        first.result.code += second.result.code
+        return Replayed(first.result, retire=second.retire)
+    return second
 
 
 def _suite_code(task: Task) -> Source | None:

@@ -6,7 +6,7 @@ import subprocess
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ from goldens.model.harvesting import ENDED_FILE, AdoptOrder
 from goldens.model.tasks import Setup
 from goldens.store.store import Store
 from goldens.store.writer import Writer
+from goldens.suites.catalog import load_suite, suite_files
 from goldens.workers import capacity
 from goldens.workers.process import module_command, worker_variables
 
@@ -28,6 +29,7 @@ _PATTERNS = ("test_*.py", "*_test.py")
 _LEAST_BYTES_FOR_A_FILE = 4 << 30
 _SHARE_OF_FREE_MEMORY = 0.5  # for all files together, so that greedy ones leave the machine enough to go on
 _LOOK_SECONDS = 0.2
+_TROUBLES = ("cannot be loaded", "stops early", "not reached", "too slow", "too large", "dies")
 
 
 def adopt(
@@ -44,8 +46,28 @@ def adopt(
         folders = [Path(folder, str(number)) for number in range(len(files))]
         _run(order, folders, progress)
         accounts = [account for file, its in zip(files, folders) for account in accounts_of(str(file), finds(its))]
+        if harvest.file.exists():
+            _check_nothing_is_lost(store, suite, dict(zip(_labels(files), folders)))
         file_away(writer, harvest, folders, f"Adopted from {len(files):,} test files", keeps_repeats=True)
     return harvest, accounts
+
+
+def _check_nothing_is_lost(store: Store, suite: str, folders: Mapping[str, Path]) -> None:
+    """Refuse to replace a suite if a test gives fewer cases than it did, because it could not run to its end."""
+    try:
+        cases = load_suite(store, suite, suite_files(store)[suite]).cases
+    except GoldensError:
+        return  # the file is damaged
+    earlier = Counter(case.name.partition("/")[2].rpartition(".")[0] for case in cases)
+    earlier.update(test.partition("::")[0] for test in list(earlier.elements()))
+    for label, folder in folders.items():
+        for account in accounts_of(label, finds(folder)):
+            troubles = [f"{kind}: {reason}" for kind, reason in account.reasons() if kind in _TROUBLES]
+            if troubles and account.cases < earlier[account.test]:
+                raise GoldensError(
+                    f"{account.test} would lose cases ({troubles[0]}), so the suite {suite} stays as it was; "
+                    "mend that, leave the file out, or name a new suite"
+                )
 
 
 def _test_files(paths: Sequence[str]) -> list[Path]:

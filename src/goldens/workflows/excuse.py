@@ -14,7 +14,7 @@ from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
 from goldens.model.excuses import flaws_of, share_of_calls
 from goldens.model.policy import EXCUSABLE, Policy, PolicyRule
-from goldens.model.results import UNCHECKED, Header, KernelUse, Result, describe_idle, kind_of_trial
+from goldens.model.results import UNCHECKED, Header, KernelUse, Result, describe_idle, describe_unchecked, kind_of_trial
 from goldens.runs.reading import Run
 from goldens.store.store import POLICY_FILE, Store
 from goldens.store.writer import claiming, replacing
@@ -29,6 +29,7 @@ _HASH_DIGITS = 12
 class Excusal:
     added: list[dict[str, Any]] = field(default_factory=list)
     spent: dict[PolicyRule, str] = field(default_factory=dict)  # excuses that no longer apply, and why
+    unconfirmed: dict[PolicyRule, str] = field(default_factory=dict)  # those that may apply again, which stay
     too_wide: dict[PolicyRule, list[str]] = field(default_factory=dict)  # people's own, and the cases that pass
     problems: list[str] = field(default_factory=list)  # why the same run would still not exit 0
     is_for_another_store: bool = False  # some failures are of cases that this one lacks
@@ -72,7 +73,7 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
         in_use.update(fitting)
         for rule in matching:
             if rule.seen and result.status != "pass":
-                found.spent[rule] = "it fails in another way, or much worse"
+                found.unconfirmed[rule] = "it failed in another way, which does not show that the known fault is gone"
             elif rule.seen and rule.share_of_calls == 1 and judged.status == "xpass":
                 # One that comes and goes may just have been away. A plain pass is from before the excuse.
                 found.spent[rule] = "it passes"
@@ -80,7 +81,9 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
                 found.too_wide.setdefault(rule, []).append(result.case)
         if reason and result.status != "pass" and not fitting:
             found.added.append(_excuse_for(result, case, header, run.environments[key], reason))
-    found.spent = {rule: why for rule, why in found.spent.items() if rule not in in_use} | _orphans(rules, cases)
+    found.spent = {rule: why for rule, why in found.spent.items() if rule not in in_use}
+    found.unconfirmed = {rule: why for rule, why in found.unconfirmed.items() if rule not in in_use}
+    _sort_orphans(store, rules, cases, found)
     found.added.sort(key=lambda table: (table["case"], table["mode"]))
     found.problems += _problems(run, strangers)
     found.is_for_another_store = bool(strangers)
@@ -120,11 +123,14 @@ def _excuse_for(
     return table | {"reason": reason}
 
 
-def _orphans(rules: list[PolicyRule], cases: Mapping[str, CaseData]) -> dict[PolicyRule, str]:
-    def is_there(rule: PolicyRule) -> bool:
-        return rule.case in cases and cases[rule.case].hash.startswith(rule.hash)
-
-    return {it: "its case is gone, or has been edited" for it in rules if it.seen and it.case and not is_there(it)}
+def _sort_orphans(store: Store, rules: list[PolicyRule], cases: Mapping[str, CaseData], found: Excusal) -> None:
+    """An excuse is spent if its case was edited, or removed from its suite. A whole suite may only be set aside."""
+    suites = suite_files(store)
+    for rule in (it for it in rules if it.seen and it.case):
+        if rule.case.partition("/")[0] not in suites:
+            found.unconfirmed[rule] = "its suite is absent; remove the rule by hand if that is for good"
+        elif rule.case not in cases or not cases[rule.case].hash.startswith(rule.hash):
+            found.spent[rule] = "its case is gone, or has been edited"
 
 
 def _problems(run: Run, strangers: list[str]) -> Iterator[str]:
@@ -135,6 +141,8 @@ def _problems(run: Run, strangers: list[str]) -> Iterator[str]:
     if any(count[status] for count in run.counts.values() for status in UNCHECKED):
         yield "a missing, stale or damaged golden is never excused; run `goldens record`"
     idle = [mode for mode, count in run.counts.items() if not count["pass"] and not count["xpass"]]
+    if unchecked := sorted({result.case for result in run.results() if result.unchecked}):
+        yield describe_unchecked(unchecked)
     use = KernelUse(run.header.impl)
     for result in run.results():
         as_excused = msgspec.structs.replace(result, status="xfail") if result.status in EXCUSABLE else result

@@ -44,6 +44,13 @@ def _unnamed(store: Store) -> list[Path]:
         for case in load_suite(store, name, file).cases:
             hashes.add(case.hash)
             inputs.update(case.stored_inputs)
+    # A stored input cannot be made again. So a file that is set aside, misplaced or a backup still keeps its inputs.
+    suite_paths = {store.path / file for file in suites.values()}
+    others = [it for it in store.path.glob("cases/**/*") if it.is_file() and it not in suite_paths]
+    set_aside = {path.name.lstrip("_.").partition(".py")[0] for path in others if ".py" in path.name}
+    lists = sorted(store.path.glob("evaluated/*.jsonl"))
+    for path in [*others, *store.path.glob("*.toml*"), *(it for it in lists if it.stem in set_aside)]:
+        inputs.update(_digests_in(path))
     # A golden that a case names and no baseline lists may be a killed recorder's, or wait for a manifest's return.
     hashes -= listed
     goldens = [path for path in sorted(store.path.glob("objects/*/*.h5")) if _GOLDEN_NAME.fullmatch(path.name)]
@@ -54,8 +61,13 @@ def _unnamed(store: Store) -> list[Path]:
     if spare:
         inputs = {digest for path in set(goldens) - set(garbage) for digest in _inputs_of(path)}
         garbage += [path for path in spare if path.stem not in inputs]
-    garbage += [path for path in sorted(store.path.glob("evaluated/*.jsonl")) if path.stem not in suites]
+    garbage += [path for path in lists if path.stem not in suites and path.stem not in set_aside]
     return garbage + sorted(store.path.glob(f"{WORK_FOLDER}/.*.partial"))
+
+
+def _digests_in(path: Path) -> set[str]:
+    """Return each SHA-256 that a file's text holds. UTF-16 has a zero byte beside each digit."""
+    return {it.decode() for it in re.findall(rb"[0-9a-f]{64}", path.read_bytes().replace(b"\0", b""))}
 
 
 def _inputs_of(path: Path) -> tuple[str, ...]:

@@ -7,7 +7,7 @@ from pathlib import Path
 from random import Random
 
 from goldens.arrays import dtypes
-from goldens.engine.filing import suite_path
+from goldens.engine.filing import suite_path, write_suite
 from goldens.engine.options import check_jobs, check_timeout
 from goldens.engine.progress import Progress
 from goldens.errors import GoldensError
@@ -79,7 +79,7 @@ def generate(
         for origin, made in zip(found, askers.map(work, found)):
             for number, case in enumerate(made.cases):
                 tags = [GENERATED_TAG, *(tag for it in case.variations for tag in it.tags)]
-                name = f"{origin.name}.{number:0{max(3, len(str(limit - 1)))}}"
+                name = f"{origin.name}.{number:03}"
                 tables.setdefault(case.written.case.hash, table_of(case.written, name, tags))
                 writer.add_inputs(case.written.files)
             done.covered.append(covered_by(origin.name, made))
@@ -87,7 +87,7 @@ def generate(
         done.cases = len(tables)
         if tables:
             text = suite_text(f"Generated with seed {seed}", tables.values(), code)
-            writer.write(f"cases/{done.file.name}", text.encode())
+            write_suite(writer, done.file, text)
     return done
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from goldens.engine.progress import Progress
 from goldens.errors import GoldensError, first_and_more
+from goldens.model.identity import platform_of
 from goldens.model.results import Header
 from goldens.runs.nights import Night, Nights
 from goldens.runs.reading import expand, read_lines
@@ -62,7 +63,7 @@ def _notes(nights: Sequence[Night]) -> Iterator[str]:
     firsts = [night.parts[0] for night in nights]
     if partial := [part.file for part, night in zip(firsts, nights) if len(night.parts) < part.header.shard[1]]:
         yield f"note: {first_and_more(partial[::-1])}: some of its run's shards are absent, and may hold failures"
-    if len(devices := sorted({part.header.environment.get("device", "") for part in parts})) > 1:
+    if len(devices := sorted({" ".join(platform_of(part.header.environment, "")) for part in parts})) > 1:
         yield f"note: these runs are of {' and '.join(devices)}, and a pass on one fixes nothing on another"
     if early := [new.file for old, new in zip(firsts, firsts[1:]) if new.header.started < old.header.started]:
         yield f"note: {first_and_more(early)}: started before the run in front of it; give them oldest first"

@@ -11,11 +11,13 @@ from goldens.engine.progress import Progress
 from goldens.errors import Corrupt, GoldensError, Missing, UnusableGolden, first_and_more
 from goldens.model.case import CaseData
 from goldens.model.changes import Change
+from goldens.model.ops import is_extension_op
 from goldens.model.tasks import Answer, Blob, Died, Evaluated, EvaluateTask, Recorded, RecordTask, Refused
+from goldens.model.traits import BLIND_TAG
 from goldens.store.store import Store, input_file
 from goldens.store.writer import Writer
-from goldens.suites import evaluated
-from goldens.suites.catalog import Suite, load_suite, python_source, suite_files
+from goldens.suites import evaluated, text
+from goldens.suites.catalog import Suite, load_suite, misplaced_suites, python_source, suite_files
 from goldens.suites.selection import Selection
 from goldens.workers.batching import groups
 from goldens.workers.pool import Answered, Pool
@@ -47,6 +49,7 @@ class StoreUpdate:
         self._ledger = Ledger(store, self._writer, accept)
         self._report = Recording()
         self._suites: dict[str, Suite] = {}
+        self._set_aside: list[str] = []
         self._unwritten_inputs: dict[str, Blob] = {}
         self._to_compute: dict[str, list[CaseData]] = {}  # by hash, since names may share one computation
 
@@ -55,6 +58,10 @@ class StoreUpdate:
             self._plan(selection)
             self._compute(jobs)
             self._report.notes += [incident.message for incident in self._pool.finish()]
+        if self._set_aside:
+            names = first_and_more(sorted(self._set_aside))
+            count = f"{len(self._set_aside):,} blind cases are set aside"
+            self._report.notes.insert(0, f"{count} ({names}): each can fail, but never pass; `goldens show` says why")
         self._report.changes.sort(key=lambda change: change.case)
         self._report.problems.sort()
         return self._report
@@ -74,7 +81,10 @@ class StoreUpdate:
             picked += selection.pick(suite.cases)
             if selection.takes_whole(name):
                 removed += entries.keys() - {case.name for case in suite.cases}
-        removed += [case for name in lost_suites(self._store, selection) for case in self._ledger.entries(name)]
+        misplaced = [] if selection.terms else misplaced_suites(self._store)
+        self._report.problems += misplaced
+        for name in [] if misplaced else lost_suites(self._store, selection):
+            removed += self._ledger.entries(name)
         try:
             selection.check()
         except GoldensError:
@@ -107,7 +117,8 @@ class StoreUpdate:
         except Corrupt:
             suite = python_source(self._store, name, file)
         stored = {digest for case in suite.cases for digest in case.stored_inputs}
-        if suite.source and (suite.stale or self._refresh or not all(map(self._has_input, stored))):
+        may_differ = suite.stale or suite.lacks_reads or self._refresh
+        if suite.source and (may_differ or not all(map(self._has_input, stored))):
             self._evaluate(suite)
         return suite
 
@@ -122,16 +133,19 @@ class StoreUpdate:
 
     def _evaluate(self, suite: Suite) -> None:
         assert suite.source
-        events = self._pool.run([Batch([EvaluateTask(suite.name, suite.source)])], 1)
+        events = self._pool.run([Batch([EvaluateTask(suite.name, suite.source, tuple(suite.reads))])], 1)
         (answer,) = (event.answer for event in events if isinstance(event, Answered))
         if not isinstance(answer, Evaluated):
             cause = _cause(answer)
             raise GoldensError(cause if suite.source.path in cause else f"{suite.label}: {cause}")
-        suite.cases, suite.stale = answer.cases, False
-        name, content = (
-            evaluated.evaluated_file(suite.name),
-            evaluated.render(suite.digest, suite.cases),
-        )
+        changed = suite.changed or suite.label
+        if suite.stale or answer.earlier_reads != suite.reads:
+            # Its functions' goldens are all made again, and then say which files they read as they ran.
+            used = sorted({*answer.earlier_reads.values(), *answer.reads.values()})
+            suite.digest = text.digest(" ".join([suite.source_digest, *used])) if used else suite.source_digest
+            suite.reads = {}
+        suite.cases, suite.changed, suite.reads = answer.cases, "", suite.reads | answer.reads
+        name, content = evaluated.evaluated_file(suite.name), suite.evaluated_text(self._store)
         inputs = {digest: file for digest, file in answer.inputs.items() if not self._has_input(digest)}
         differs = content != (self._store.files.read(name) or b"").replace(b"\r\n", b"\n")
         if self._writer:
@@ -140,7 +154,7 @@ class StoreUpdate:
                 self._writer.write(name, content)
         elif differs or inputs:
             self._unwritten_inputs |= {digest: Blob(input_file(digest), data=file) for digest, file in inputs.items()}
-            self._report.pending.append(f"stale: {suite.label} has changed since it was recorded, or lacks an input")
+            self._report.pending.append(f"stale: {changed} has changed since it was recorded, or lacks an input")
 
     def _code(self, case: CaseData) -> str:
         return self._suites[case.suite].digest if case.uses_code else ""
@@ -167,7 +181,8 @@ class StoreUpdate:
             self._report.pending.append(f"{lack or 'missing'}: {case.name}")
             if not (self._refresh and entry and lack == "stale"):
                 return
-        if lack or self._refresh:
+        # Nothing says which version of an extension a golden came from, so its ops are always computed again.
+        if lack or self._refresh or (self._pool.setup.imports and any(map(is_extension_op, case.ops))):
             self._to_compute.setdefault(case.hash, []).append(case)
         elif entry and entry is not own:
             self._ledger.adopt(case, entry)
@@ -209,10 +224,22 @@ class StoreUpdate:
             self._report.counts["not_recorded"] += 1
             self._report.problems.append(f"{self._suites[case.suite].label}: case {case.name}: {_cause(answer)}{kept}")
             return
+        self._add_reads(self._suites[case.suite], answer.reads)
         outcome, change = self._ledger.take(case, self._code(case), answer)
         self._report.counts[outcome] += 1
         self._report.changes += [change] if change else []
-        self._report.notes += [f"{case.name}: {note}" for note in answer.notes if outcome in _NEW_GOLDENS]
+        if outcome in _NEW_GOLDENS:
+            self._report.notes += [f"{case.name}: {note}" for note in answer.notes]
+            if answer.blindness and BLIND_TAG in case.tags:
+                self._set_aside.append(case.name)
+            elif answer.blindness:
+                self._report.notes.append(f"{case.name}: {answer.blindness}; until then replay exits 2")
+
+    def _add_reads(self, suite: Suite, reads: dict[str, str]) -> None:
+        """A function may import a module or read a file only when it is called."""
+        if self._writer and suite.source and reads.keys() - suite.reads.keys():
+            suite.reads = reads | suite.reads
+            self._writer.write(evaluated.evaluated_file(suite.name), suite.evaluated_text(self._store))
 
 
 def _cause(answer: Answer) -> str:

@@ -104,6 +104,7 @@ def _header(
         lost=session.lost,
         repeat=target.repeat,
         timed=target.timed,
+        unused=session.unused,
     )
 
 

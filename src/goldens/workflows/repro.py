@@ -1,8 +1,9 @@
 """Writing a repro folder for one case, as it is now or as a run had it."""
 
-import shutil
+import re
 import tempfile
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,17 +13,21 @@ from goldens.engine.loading import open_case
 from goldens.engine.options import Target, make_target
 from goldens.engine.planning import Picked, pick, pick_one
 from goldens.errors import GoldensError
-from goldens.model.aliases import kernels_that_run, replaced_as
+from goldens.model.aliases import kernel_for_whole, kernels_that_run, replaced_as
 from goldens.model.case import CaseData
 from goldens.model.ops import canonical_op, is_function, is_program
 from goldens.model.policy import Policy
 from goldens.repro import script, users_code
-from goldens.repro.data import write_data
+from goldens.repro.data import without_surroundings, write_data
+from goldens.repro.folder import check_replaceable, put_in_place
 from goldens.repro.judge import copy_judge
 from goldens.runs.reading import Run
 from goldens.store.store import Store
+from goldens.suites.imports import used_helpers
 from goldens.suites.policy_file import load_policy
 from goldens.suites.selection import Selection
+
+_DEATHS = ("crash", "timeout")
 
 
 def repro(store: Store, term: str, run: Run | None, flags: Mapping[str, Any], folder: Path | None) -> Path:
@@ -39,24 +44,57 @@ def repro(store: Store, term: str, run: Run | None, flags: Mapping[str, Any], fo
         others -= {kernel.source.path for kernel in target.kernels.values()}
         users_code.check_unchanged((code for code in run.code if code.path not in others), target.kernels)
     folder = folder or Path(f"repro-{case.hash[:12]}")
-    if folder.exists() and (not folder.is_dir() or (any(folder.iterdir()) and not (folder / "harness.py").exists())):
-        raise GoldensError(f"{folder} exists and is not a repro; name another folder with -o")
+    check_replaceable(folder)
     with tempfile.TemporaryDirectory(prefix="goldens-") as staging:  # so that a refusal leaves no half of a folder
         _write(store, picked, case, target, run, Path(staging))
-        shutil.rmtree(folder / "judge", ignore_errors=True)
-        shutil.copytree(staging, folder, copy_function=shutil.copy, dirs_exist_ok=True)
-        folder.chmod(folder.joinpath("judge").stat().st_mode)  # a temporary folder is private
+        _copy_users_files(case, target, run, not given.keys() & {"impl", "imports", "modes"}, Path(staging))
+        put_in_place(Path(staging), folder)
     return folder
+
+
+def users_files(folder: Path) -> list[str]:
+    """List the files of a repro that are the user's own, for a look before it is sent."""
+    names = (it.relative_to(folder).as_posix() for it in sorted(folder.rglob("*")) if it.is_file())
+    return [it for it in names if not re.fullmatch(r"judge/.*|harness\.py|repro\.py|contents\.json", it)]
+
+
+def _copy_users_files(case: CaseData, target: Target, run: Run | None, is_as_run: bool, folder: Path) -> None:
+    """Copy what the kernel and the extensions need. An extension that is installed stays where it is."""
+    texts = [(it.source.text, Path(it.source.path).parent) for it in target.kernels.values()]
+    texts += [(f"import {name}", home) for home, name in map(_place_of_extension, target.imports)]
+    homes: dict[Path, set[Path]] = defaultdict(set)
+    for text, home in texts:
+        homes[home.resolve()] |= users_code.imported_files(text, home.resolve())
+    for home, files in homes.items():
+        if run:
+            # A worker that died could not say what it had loaded for the case.
+            has_died = any(it.case == case.name and (it.excused or it.status) in _DEATHS for it in run.results())
+            is_complete = is_as_run and bool(run.code) and not has_died and not run.incidents
+            loaded = users_code.as_loaded(files, run.code, home, is_complete)
+            files = loaded - _of_other_kernels(run, target, loaded - files, files)
+        kernel_files = {Path(it.source.path).resolve() for it in target.kernels.values()}
+        users_code.copy_files(files - kernel_files, home, folder)
+
+
+def _of_other_kernels(run: Run, target: Target, loaded: set[Path], ours: set[Path]) -> set[Path]:
+    """Return those of the loaded files that a run's other kernels import or name, and this case's code does not."""
+    own_texts = [it.source.text for it in target.kernels.values()]
+    kernels = {Path(where.rpartition(":")[0]).resolve() for where in run.header.impl.values()}
+    kernels -= {Path(it.source.path).resolve() for it in target.kernels.values()}
+    theirs = kernels.union(*(users_code.imported_files(_text_of([it]), it.parent) for it in kernels))
+    their_text, our_text = _text_of(theirs), _text_of(ours) + "".join(own_texts)
+    return {it for it in loaded if it in theirs or (it.stem in their_text and it.stem not in our_text)}
+
+
+def _text_of(files: Iterable[Path]) -> str:
+    return "\n".join(it.read_text(errors="replace") for it in files if it.suffix == ".py" and it.is_file())
 
 
 def _write(store: Store, picked: Picked, case: CaseData, target: Target, run: Run | None, folder: Path) -> None:
     (mode,) = target.modes
     copy_judge(folder)
     op = _write_operator(store, picked, case, target, folder)
-    extensions = [_write_extension(name, folder) for name in target.imports]
-    if run and (target.kernels or target.imports):
-        homes = [Path(kernel.source.path).parent for kernel in target.kernels.values()] or [Path()]
-        users_code.copy_loaded(run.code, homes[0], folder)
+    extensions = [_place_of_extension(name)[1] for name in target.imports]
     environment = {key: it for key, it in run.header.environment.items() if key != "imported_code"} if run else {}
     policy = Policy(load_policy(store), {**environment, "device": target.device}, target.backend, set(target.kernels))
     status = next((it.status for it in run.results() if (it.case, it.mode) == (case.name, mode)), "") if run else ""
@@ -66,6 +104,8 @@ def _write(store: Store, picked: Picked, case: CaseData, target: Target, run: Ru
         leniency = leniency_for(policy, its_case, mode, target.device)[0]
         repeats = repeats_for(policy, its_case, mode, target.repeat)[0]
         golden, inputs = open_case(store, its_suite, its_case)
+        code = its_suite.suite.source.text if its_case.uses_code and its_suite.suite.source else ""
+        inputs = without_surroundings(its_case, golden, inputs, code)
         write_data(folder / file, its_case, golden, inputs, leniency, repeats, environment, status)
     device = target.device + f":{target.cards[0]}" * bool(target.cards[0])
     text = script.script_text(device, mode, target.backend, extensions, op, {at: it[1] for at, it in calls.items()})
@@ -92,10 +132,9 @@ def _write_operator(store: Store, picked: Picked, case: CaseData, target: Target
         raise GoldensError("a repro holds one file of kernels; give --impl for one op, or put the kernels in one file")
     for source in sources:
         (folder / "user_code.py").write_text(source.text, encoding="utf-8")
-        users_code.copy_imported(source.text, Path(source.path).parent, folder)
     functions = {op: target.kernels[name].function for op in case.ops if (name := replaced_as(op, target.kernels))}
-    if case.op in functions:
-        return script.function_lines(functions[case.op])
+    if whole := kernel_for_whole(case.ops, target.kernels):
+        return script.function_lines(target.kernels[whole].function)
     if is_program(case.op):
         return script.program_text(case.call.programs[case.op], functions)
     if not is_function(case.op):
@@ -109,13 +148,11 @@ def _write_function(store: Store, picked: Picked, case: CaseData, target: Target
         raise GoldensError(
             f"{case.name} runs Python from the bundle; pass --allow-code if you trust where it came from"
         )
-    for name, text in (("user_code", source.text), *source.helpers):
+    for name, text in (("user_code", source.text), *used_helpers(source).items()):
         (folder / f"{name}.py").write_text(text, encoding="utf-8")
     return script.function_lines(case.op.partition(":")[2])
 
 
-def _write_extension(given: str, folder: Path) -> str:
-    """Gives the module's name. One that is installed stays where it is."""
-    home, name = (Path(given).parent, Path(given).stem) if given.endswith(".py") else (Path(), given)
-    users_code.copy_module(name.partition(".")[0], home, folder)
-    return name
+def _place_of_extension(given: str) -> tuple[Path, str]:
+    """Return the folder that an extension is first sought in, and the module's name."""
+    return (Path(given).parent, Path(given).stem) if given.endswith(".py") else (Path(), given)

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from goldens.engine.as_run import settings_of
-from goldens.engine.filing import suite_path
+from goldens.engine.filing import suite_path, write_suite
 from goldens.engine.options import RECORD_TIMEOUT, Target, make_target
 from goldens.engine.planning import pick_one
 from goldens.engine.progress import Progress
@@ -25,6 +25,7 @@ from goldens.runs.reading import Run
 from goldens.store.golden_file import read_input
 from goldens.store.store import Store, input_file
 from goldens.store.writer import Writer
+from goldens.suites.imports import used_helpers
 from goldens.suites.selection import Selection
 from goldens.varying.draft import Draft, draft_of
 from goldens.varying.referee import write
@@ -126,7 +127,7 @@ def shrink(
         writer.add_inputs(written.files)
         _write_helpers(writer, code)
         text = suite_text(f"Shrunk from {case.name}", [table_of(written, name, ["shrunk"])], code)
-        writer.write(f"cases/{file.name}", text.encode())
+        write_suite(writer, file, text)
     findings = list(search.findings.values())
     return Shrunk(
         case, f"{suite}/{name}", written.case, target, mode, search.symptom, findings, search.trials, is_finished
@@ -168,6 +169,6 @@ class _Reporter:
 
 
 def _write_helpers(writer: Writer, code: Source | None) -> None:
-    for name, text in code.helpers if code else ():
+    for name, text in used_helpers(code).items() if code else ():
         if writer.store.files.read(f"cases/{name}.py") is None:
             writer.write(f"cases/{name}.py", text.encode())

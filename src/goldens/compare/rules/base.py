@@ -40,6 +40,12 @@ class Leniency:
     tolerance: str = ""  # "allclose" or "assertRtolEqual", in place of the golden's rule
     rtol: float | None = None
     atol: float | None = None
+    # For the results of a program that some of the policy's rules do not reach, by name. A name covers its parts.
+    narrower: dict[str, "Leniency"] = field(default_factory=dict)
+
+    def of(self, name: str) -> "Leniency":
+        """Return what holds for one tensor."""
+        return next((it for start, it in self.narrower.items() if name.startswith(start)), self)
 
 
 @dataclass

@@ -25,12 +25,19 @@ class Ties(Expected):
     indices_name: str | None = param("indices", None)  # for values: the sibling that holds their indices
     keys: Array | None = fact("keys", None)  # what was sorted or searched; kept if the call returns indices
     slack: Array | None = fact("slack", None)  # how far rounding may have moved each key, if they were computed
+    # With slack, where PyTorch promises the winner: the indices whose keys no rounding can move or reach.
+    is_fixed: Array | None = fact("fixed", None)
 
     def judge(self, found: Mapping[str, Array], profiles: frozenset[str]) -> Scoring:
         if self.is_promised and "any_tie" not in profiles:
             exact = Exact(name=self.name, dtype=self.dtype, values=self.values, any_zero=self.any_zero)
             return exact.judge(found, profiles)
-        return self._judge_values(found) if self.role == "values" else self._judge_indices(found[self.name])
+        if self.role == "values":
+            return self._judge_values(found)
+        scoring = self._judge_indices(found[self.name])
+        if self.is_fixed is not None and "any_tie" not in profiles and not scoring.score:
+            return Scoring(as_scores(self.is_fixed & (found[self.name] != self.values)))
+        return scoring
 
     def _judge_indices(self, found: Array) -> Scoring:
         """Each must point at a key equal to the one that the recorded index points at."""

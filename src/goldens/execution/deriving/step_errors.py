@@ -32,6 +32,7 @@ _OPAQUE_TO_FLOOR = 2.0**10  # and this is 0.1%. Tuned.
 _PIXELS_PER_GAIN = 5  # a coordinate is rounded at the size of the image's side, and moves a weight that much. Tuned.
 _TINY_GROUP = 3  # elements: once centred and scaled, they have one degree of freedom or none
 _FOLDED_ROUNDINGS = 2  # of x·a and of mean·a
+_FEW_ROUNDINGS = 4
 _EDGE_ROUNDINGS = 4  # a bin has two edges, and each is start + i·step
 _MOST_SQUARE_TO_VARIANCE = 1e30  # for a variance of zero
 
@@ -80,7 +81,8 @@ class StepErrors:
         """G: by how many times its own size an input is moved."""
         if self.step.name in aten.INTERPOLATIONS:
             return max(1.0, max(self.step.inputs[0].shape[2:] + self.step.results[0].shape[2:]) / _PIXELS_PER_GAIN)
-        return self.gain if self.moves_inputs else 1.0
+        # A loss adds up terms of one sign, so the error of that sum follows the result, and not the inputs.
+        return self.gain if self.moves_inputs and self.step.name not in aten.LOSSES else 1.0
 
     @property
     def result_gain(self) -> float:
@@ -104,6 +106,8 @@ class StepErrors:
             return self._about_the_mean(values)
         if step.name in aten.INTERPOLATIONS:
             return [relative(_largest_neighbour(step, values), self.input_gain)]
+        if step.name.startswith("binary_cross_entropy") and step.name in aten.LOSSES and ref not in self._computed:
+            return [_of_cross_entropy_input(step, name, values)]
         sizes = [relative(values, self.input_gain)]
         if step.name in aten.NORMWISE and values.ndim > 1:
             sizes.append(absolute(_root_mean_square_of_matrices(values)))
@@ -202,6 +206,16 @@ def inexact_results(step: Step, args: Arguments, returned: Any) -> Iterator[torc
     """An op that writes its arguments need not return them."""
     tensors = flat(returned) if refs_in(step.outputs) else flat([args[name] for name in step.written])
     return (it for it in tensors if torch.is_tensor(it) and is_inexact(it.dtype) and it.numel())
+
+
+def _of_cross_entropy_input(step: Step, name: str, values: torch.Tensor) -> Size:
+    """The loss of a confident prediction is far smaller than its inputs, so they move by only a few roundings."""
+    if step.name == "binary_cross_entropy":
+        if name == "target":  # 0 and 1 choose a term exactly
+            return Size(lambda y: y.abs().minimum((1 - y).abs()), (values,))
+        return relative(values, _FEW_ROUNDINGS / SPREADS)
+    # A kernel may compute softplus(x) − x·y, which rounds at the size of x. Moving y stands for that.
+    return absolute(_FEW_ROUNDINGS / SPREADS) if name == "target" else relative(values)
 
 
 def _logits(step: Step, args: Arguments) -> tuple[torch.Tensor, torch.Tensor]:

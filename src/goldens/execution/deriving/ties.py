@@ -55,6 +55,10 @@ def _record(evidence: Evidence, name: str, step: Step, role: str) -> Expected | 
     if are_keys_computed:
         slack = to_array(Doubt(trace, step).slack(tensor)).reshape(keys.shape)
         if _has_near_ties(keys, slack, axis):  # rounding may order those either way, whatever PyTorch promises
+            if record.is_promised:
+                is_fixed = _is_out_of_reach(keys, slack, axis)
+                picked = np.take_along_axis(is_fixed, record.values.reshape(shape).astype(np.intp), axis)
+                record.is_fixed = picked.reshape(record.values.shape) if picked.any() else None
             record.slack, record.is_promised = storing.rounded_up(slack, dtype_name(step.inputs[0].dtype)), False
             return record
     is_too_large = record.is_promised and keys.size > _MOST_KEYS_FOR_A_PROFILE
@@ -80,3 +84,13 @@ def _has_near_ties(keys: Array, slack: Array, axis: int) -> bool:
     keys, slack = (np.moveaxis(np.take_along_axis(it, order, axis), axis, 0) for it in (keys, slack))
     with np.errstate(all="ignore"):
         return bool((np.diff(keys, axis=0) < slack[1:] + slack[:-1]).any())
+
+
+def _is_out_of_reach(keys: Array, slack: Array, axis: int) -> Array:
+    """Mark the keys that every right kernel gets exactly, and that lie within no other key's slack."""
+    order = np.argsort(keys, axis)
+    keys, slack = (np.take_along_axis(it, order, axis) for it in (keys, slack))
+    highest = np.maximum.accumulate(np.where(slack > 0, keys + slack, -np.inf), axis)
+    lowest = np.flip(np.minimum.accumulate(np.flip(np.where(slack > 0, keys - slack, np.inf), axis), axis), axis)
+    is_reached = (np.isfinite(highest) & (highest >= keys)) | (np.isfinite(lowest) & (lowest <= keys))
+    return np.take_along_axis(~is_reached, np.argsort(order, axis), axis)

@@ -1,9 +1,12 @@
 """NVIDIA GPUs."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from goldens.execution.accelerator import Accelerator
 from goldens.execution.device import Switch, attribute_switch
+from goldens.execution.tracing.activity import Activity
 from goldens.model.npu import NpuOptions
 
 _FAULTS = ("CUDA error", "CUDA driver error", "CUBLAS_STATUS_", "CUDNN_STATUS_", "CUSOLVER_STATUS_")
@@ -27,6 +30,9 @@ class Cuda(Accelerator):
     def wanted_switches(self, options: NpuOptions, profiles: frozenset[str]) -> dict[str, bool]:
         wanted = {"float16_partial_sums": False, "bfloat16_partial_sums": False}
         return wanted if "tf32" in profiles else wanted | {"matmul_tf32": False, "conv_tf32": False}
+
+    def watched(self) -> AbstractContextManager[Activity]:
+        return nullcontext(Activity())  # torch has no CPU fallback for CUDA
 
     def compiler_remedy(self, backend: str) -> str:
         return "inductor needs the triton package and a C compiler here" if backend == "inductor" else ""

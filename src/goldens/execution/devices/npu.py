@@ -1,6 +1,7 @@
 """Ascend NPUs. This is the only module that imports torch_npu."""
 
 import importlib
+import importlib.metadata
 import importlib.util
 import os
 import re
@@ -28,11 +29,7 @@ _OWN_CODE = re.compile(r"\bERR\d\d(\d{3})\b")
 _REFUSALS = ("001", "002", "003")  # an invalid parameter, type or value
 _PROCESS_ID = re.compile(r"\bPID: ?\d+", re.IGNORECASE)
 _FAULT = re.compile(r"\b507\d{3}\b|The Inner error is reported|NPU out of memory|NPU function error")
-_BACKEND_PACKAGES = {
-    "inductor": "inductor needs the triton-ascend package here, in the version that matches torch_npu",
-    "npu": "the npu backend needs the torchair and protobuf packages",
-    "npugraph_ex": "the npugraph_ex backend needs the torchair and protobuf packages",
-}
+_HF32_SWITCHES = ("matmul_hf32", "conv_hf32")
 
 
 def _import_torch_npu() -> Any:
@@ -90,6 +87,8 @@ class Npu(Accelerator):
             details["stand_in"] = "this torch_npu is a stand-in: the CPU computed every result"
         elif hasattr(self._torch_npu.npu.utils, "is_support_inf_nan"):
             details["inf_nan_mode"] = "on" if self._torch_npu.npu.utils.is_support_inf_nan() else "off"
+        if note := os.environ.get("GOLDENS_STAND_IN_NOTE"):  # tools/fake_npu sets it
+            details["stand_in"] = note
         return details
 
     def _version(self, part: str) -> str:
@@ -165,8 +164,21 @@ class Npu(Accelerator):
             if "eager" in getattr(compiler, "__name__", ""):
                 raise ModuleNotFoundError("this torch_npu was built without torchair, and would run graphs eagerly")
 
+    def switches_read_once(self, backend: str) -> tuple[str, ...]:
+        return _HF32_SWITCHES if backend == "npu" else ()  # they are options for starting CANN's graph engine
+
     def compiler_remedy(self, backend: str) -> str:
-        return _BACKEND_PACKAGES.get(backend, "")
+        if backend != "inductor":
+            return "torchair, which is a part of torch_npu, needs protobuf and CANN" * (backend != "npugraphs")
+        wanted = f"the release that is made for torch_npu {self._torch_npu.__version__}"
+        try:
+            installed = importlib.metadata.version("triton-ascend")
+        except importlib.metadata.PackageNotFoundError:
+            return f"inductor needs the triton-ascend package here; install {wanted}"
+        return (
+            f"the installed triton-ascend {installed} lacks something that torch_npu needs; install {wanted} "
+            "if there is one, or else use --backend npugraphs or --mode eager"
+        )
 
     def cpu_fallback(self, text: str) -> str:
         return next((line.strip() for line in text.splitlines() if _FALLBACK.search(line)), "")

@@ -13,6 +13,7 @@ from goldens.execution.tracing import aten
 from goldens.model.case import CaseData
 from goldens.model.harvesting import FINDS_FILE, Find, Found, LeftOut
 from goldens.model.ops import short_name
+from goldens.model.traits import BLIND_TAG
 from goldens.store.golden_file import write_input
 from goldens.suites.toml_suite import render_case
 
@@ -32,6 +33,7 @@ class Basket:
         for digest, values in stored.items():
             if not (path := self.file_of(digest)).exists():
                 path.write_bytes(write_input(values))
+        fields = {**fields, "tags": [*fields.get("tags", ()), BLIND_TAG]}
         table = render_case({key: value for key, value in fields.items() if value})
         self.add(Found(fields["name"], case.hash, case.op, table, case.stored_inputs))
 

@@ -24,7 +24,7 @@ from goldens.execution.tracing.internals import tree_leaves, tree_map_only
 from goldens.model.case import CaseData
 from goldens.model.harvesting import LeftOut, Note, OpInfoOrder, Starting
 from goldens.model.inputs import InputCache
-from goldens.model.policy import wildcard
+from goldens.model.patterns import wildcard
 from goldens.suites.calls import parse_case
 
 

@@ -22,7 +22,8 @@ from goldens.compare.call import Golden
 from goldens.compare.rules import Leniency
 from goldens.errors import GoldensError
 from goldens.execution import operators, user_code, variables
-from goldens.execution.bench import Attempt, Bench
+from goldens.execution.attempt import Attempt
+from goldens.execution.bench import Bench
 from goldens.execution.calls import Subject
 from goldens.execution.devices import open_device
 from goldens.model.changes import describe_versions
@@ -31,10 +32,12 @@ from goldens.model.identity import identifying
 from goldens.model.inputs import Input
 from goldens.model.npu import NpuOptions
 from goldens.model.results import WRONG, Repeats, Result
-from goldens.model.tasks import Source
+from goldens.model.tasks import CallOrder, Source
 
 HERE = Path(__file__).absolute().parent
 COULD_NOT_CHECK = 2
+_VARIABLES = dict(os.environ)  # as the script was started
+_ORDER_VARIABLE = "GOLDENS_CALL_ORDER"
 Spelling = Callable[[Any, Mapping[str, torch.Tensor]], Any]
 
 
@@ -78,15 +81,16 @@ class Repro:
         torch.set_num_threads(1)
         self._mode, self._scratch = mode, tempfile.TemporaryDirectory(prefix="repro-")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or self._scratch.name
-        variables.drop_substitutions()
-        variables.keep_out_of_current_folder(self._scratch.name)
         name, _, card = device.partition(":")
+        variables.set_up(name)
+        variables.keep_out_of_current_folder(self._scratch.name)
         with _setting_up():
             self._device = open_device(name, int(card or 0))
         self.device = self._device.handle
-        self._bench = Bench(self._device, backend, self._scratch.name, lambda finished: None, lambda flaws: None)
+        self._bench = Bench(self._device, backend, self._scratch.name, lambda finished: None, lambda calling: None)
 
     def load_extension(self, name: str) -> None:
+        self._bench.has_extensions = True
         with _setting_up():
             user_code.import_extension(str(HERE / f"{name}.py") if (HERE / f"{name}.py").exists() else name)
 
@@ -105,7 +109,7 @@ class Repro:
 
     def warm_up(self, file: str, op: Any, spelling: Spelling) -> None:
         """An earlier call, made only for what it leaves compiled."""
-        self._judge(DataFile(file), op, spelling)
+        self._judge(DataFile(file), op, spelling, "other_first")
 
     def check(self, file: str, op: Any, spelling: Spelling) -> int:
         recorded = DataFile(file)
@@ -113,7 +117,13 @@ class Repro:
         then, now = identifying(recorded.about["environment"]), identifying(self._device.environment())
         if then and (differences := describe_versions(then, now)):
             print(f"note: this differs from the run that the script was made from: {differences}")
-        result = self._judge(recorded, op, spelling)
+        order: Any = os.environ.get(_ORDER_VARIABLE, "other_first")
+        attempt = self._judge(recorded, op, spelling, order)
+        if attempt.again not in (None, order):  # a kernel's first call can be made again only in a fresh process
+            self._scratch.cleanup()
+            sys.stdout.flush()
+            os.execve(sys.executable, [sys.executable, *sys.argv], {**_VARIABLES, _ORDER_VARIABLE: attempt.again})
+        result = attempt.result
         if result.status == "pass" and recorded.about["status"] in WRONG:
             result.notes.append(f"note: the run had {recorded.about['status']}, which may need the cases before it")
         explanations = [text for failure in result.failures for text in failure.explanations.values()]
@@ -122,7 +132,7 @@ class Repro:
         print(*filter(None, [result.message, *explanations, *result.notes, verdict]), sep="\n")
         return code
 
-    def _judge(self, recorded: DataFile, op: Any, spelling: Spelling) -> Result:
+    def _judge(self, recorded: DataFile, op: Any, spelling: Spelling, order: CallOrder) -> Attempt:
         subject = op if isinstance(op, Subject) else user_code.as_subject(op)
         call, about = recorded.meta.call, recorded.about
         options, leniency = msgspec.convert(about["npu"], NpuOptions), msgspec.convert(about["leniency"], Leniency)
@@ -131,5 +141,6 @@ class Repro:
         attempt = Attempt(
             call, call.tensors(), options, recorded, recorded.inputs, leniency, result, recorded.upstream(), repeats
         )
+        attempt.order = order
         self._bench.check(Subject(subject.function, subject.settings, subject.is_users, spelling), attempt)
-        return result
+        return attempt

@@ -13,6 +13,8 @@ from goldens.execution.tensors import is_inexact
 # Moving data is all that these do, so a download in them is the caller's wish.
 _TRANSFERS = ("aten::to", "aten::_to_copy", "aten::copy_", "aten::type_as", "aten::_to_cpu", "aten::_copy_from")
 _VENDORS_OPS = ("aten::", "npu::")
+# They fetch their last argument, a few weights, to pass it to a kernel on the device as an attribute.
+_FETCH_THEIR_WEIGHTS = ("npu::npu_rotated_box_encode", "npu::npu_rotated_box_decode")
 _SILENT = "6"  # above every level of Kineto's log
 
 
@@ -25,8 +27,11 @@ class Activity:
 
 
 @contextmanager
-def watched(device: str, is_kernel: Callable[[str], object]) -> Iterator[Activity]:
-    """The activity is filled in when the block ends."""
+def watched(device: str, is_kernel: Callable[[str], object] | None = None) -> Iterator[Activity]:
+    """Yield an activity, which is filled in when the block ends.
+
+    `is_kernel` tells the names of the device's kernels from those of other events. Without it, none is named.
+    """
     os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
     profiler: Any = torch._C._profiler
     autograd: Any = torch._C._autograd
@@ -37,16 +42,20 @@ def watched(device: str, is_kernel: Callable[[str], object]) -> Iterator[Activit
     autograd._prepare_profiler(config, {profiler.ProfilerActivity.CPU})
     autograd._enable_profiler(config, {profiler.ProfilerActivity.CPU})
     activity = Activity()
+    # Inductor records the launch of a Triton kernel only under this flag, which the calls above do not set.
+    flags: Any = torch.autograd.profiler
+    was_enabled, flags._is_profiler_enabled = flags._is_profiler_enabled, True
     try:
         yield activity
     finally:
+        flags._is_profiler_enabled = was_enabled
         reader = _EventReader(device, is_kernel, activity)
         for event in autograd._disable_profiler().experimental_event_tree():
             reader.read(event)
 
 
 class _EventReader:
-    def __init__(self, device: str, is_kernel: Callable[[str], object], activity: Activity) -> None:
+    def __init__(self, device: str, is_kernel: Callable[[str], object] | None, activity: Activity) -> None:
         self._device, self._is_kernel, self._activity = device, is_kernel, activity
 
     def read(self, event: Any) -> None:
@@ -57,13 +66,17 @@ class _EventReader:
                 self.read(child)
             return
         inside = list(_descendants(event))
-        kernels = [it.name for it in inside if self._is_kernel(it.name)]
+        kernels = [it.name for it in inside if self._is_kernel and self._is_kernel(it.name)]
         activity.launched += [name for name in dict.fromkeys(kernels) if name not in activity.launched]
         downloaded = self._copied(inside, self._device, "cpu")
+        if event.name in _FETCH_THEIR_WEIGHTS and kernels:
+            downloaded = [it for it in downloaded if it.sizes != _tensors(event)[-1].sizes]
         if event.name in _TRANSFERS:
             activity.downloads |= bool(downloaded)
             activity.downloads_floats |= any(is_inexact(it.dtype) for it in downloaded)
-        elif self._used_host(event, downloaded, bool(kernels), self._copied(inside, "cpu", self._device)):
+            return
+        launched = bool(kernels) or self._is_kernel is None
+        if self._used_host(event, downloaded, launched, self._copied(inside, "cpu", self._device)):
             activity.on_host.append(event.name)
 
     def _used_host(self, op: Any, downloaded: list[Any], launched: bool, uploaded: list[Any]) -> bool:

@@ -8,6 +8,8 @@ def _names(text: str) -> frozenset[str]:
 NEAREST = 1  # grid_sampler's interpolation_mode
 
 UNINITIALISED = _names("empty empty_like empty_strided empty_permuted new_empty new_empty_strided")
+# Parts of the names of ops that torch tags as random, but that draw only for dropout or in training.
+RANDOM_ON_REQUEST = _names("attention dropout rrelu rnn lstm gru")
 CASTS = _names("_to_copy copy")
 
 COMPARISONS = _names("eq ne lt le gt ge equal isin bucketize searchsorted heaviside signbit sign sgn")

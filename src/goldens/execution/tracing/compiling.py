@@ -1,6 +1,7 @@
 """torch.compile, with proof that a graph was compiled and run."""
 
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -19,7 +20,13 @@ from goldens.execution.operators import Operator
 
 _EAGER_BACKENDS = ("eager", "aot_eager", "aot_eager_decomp_partition", "cudagraphs", "npugraphs")
 # They replay captured launches into the same buffers, and say so.
-REUSING_BACKENDS = ("cudagraphs", "npugraphs", "npugraph_ex")
+_GRAPH_BACKENDS = ("cudagraphs", "npugraphs", "npugraph_ex")
+# They keep no values from one call to the next.
+_STATELESS_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition")
+_LACKS_SOFTWARE = re.compile(
+    r"ImportError|ModuleNotFoundError|AttributeError|FileNotFoundError|InvalidCxxCompiler|TritonMissing"
+    r"|Device \w+ not supported|cannot open shared object|[Ff]ailed to find C compiler"
+)
 _BACKEND_PACKAGES = {
     "npu": "torch_npu and torchair",
     "npugraphs": "torch_npu",
@@ -40,10 +47,24 @@ def check_backend(name: str) -> None:
         raise GoldensError(f"there is no torch.compile backend '{name}'; {hint}")
 
 
-def _generated_kernels() -> int:
+def replays_graphs(backend: str) -> bool:
+    """Tell whether the back end captures launches and replays them into the same buffers."""
+    from torch._inductor import config
+
+    return backend in _GRAPH_BACKENDS or (backend == "inductor" and config.triton.cudagraphs)
+
+
+def may_keep_values(backend: str) -> bool:
+    """Tell whether a call under this back end could go on using the values of an earlier call."""
+    return backend not in _STATELESS_BACKENDS or replays_graphs(backend)
+
+
+def _kernel_counts() -> tuple[int, int]:
+    """Count the kernels that inductor has generated in this process, and the calls that it left to eager ones."""
+    from torch._dynamo.utils import counters
     from torch._inductor import metrics
 
-    return metrics.generated_kernel_count
+    return metrics.generated_kernel_count, counters["inductor"]["extern_calls"]
 
 
 class Compiled:
@@ -59,7 +80,7 @@ class Compiled:
         self._backend = (
             torch._TorchCompileInductorWrapper(None, None, dynamic) if inductor else registry.lookup_backend(backend)
         )
-        self._kernels_before = _generated_kernels()
+        self._counts_before = _kernel_counts()
         self.graph_runs = 0
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -82,9 +103,11 @@ class Compiled:
 
     @property
     def kernels(self) -> str:
+        """Say what the graphs run: "generated" kernels, "eager" ones, both ("mixed"), or "unknown"."""
         if self._backend_name != "inductor":
             return "eager" if self._backend_name in _EAGER_BACKENDS else "unknown"
-        return "generated" if _generated_kernels() > self._kernels_before else "eager"
+        has_generated, has_eager = (now > before for now, before in zip(_kernel_counts(), self._counts_before))
+        return "eager" if not has_generated else "mixed" if has_eager else "generated"
 
 
 def _keep_graphs_in(folder: str) -> None:
@@ -115,9 +138,40 @@ def compiler_problem(device: Device, backend: str, scratch: str) -> str:
             return ""
     except Exception as error:
         if "no compiled frames" not in str(error):
-            remedy = device.compiler_remedy(backend) or "install what it needs, or choose another with --backend"
-            return f"the {backend} backend does not work here; {remedy} ({describe(error, 400)})"
+            return f"the {backend} backend does not work here: {_with_remedy(error, device, backend)}"
     return "the compiler is off, so calls would run eagerly; unset TORCHDYNAMO_DISABLE and TORCH_COMPILE_DISABLE"
+
+
+def _with_remedy(error: BaseException, device: Device, backend: str) -> str:
+    """Describe why the trial failed. Installing is the remedy only if something is missing."""
+    if any(_LACKS_SOFTWARE.search(f"{type(it).__name__} {it}") for it in causes(error)):
+        remedy = device.compiler_remedy(backend) or "install what that names, or choose another with --backend"
+    else:
+        remedy = "check the device with `goldens doctor`, or choose another backend with --backend"
+    return f"{remedy} ({describe(error, 400)})"
+
+
+class _Traced(Exception):
+    """Dynamo has made a graph."""
+
+
+def is_untraceable(function: Operator, call_it: Callable[[Operator], object], dynamic: bool) -> bool:
+    """Tell whether dynamo declines a call, or finds no tensor operation in it. No graph is compiled.
+
+    `call_it` makes the call, with the function that it is given.
+    """
+
+    def stop(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        raise _Traced
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    try:
+        call_it(torch.compile(call, backend=stop, fullgraph=True, dynamic=dynamic))
+    except Exception as error:
+        return (is_declined(error) and not saw_exception(error)) or "no compiled frames" in str(error)
+    return True
 
 
 def is_declined(error: BaseException) -> bool:

@@ -18,6 +18,7 @@ _C: Any = torch._C
 _libm = ctypes.CDLL(None)
 _FENV_BYTES = 64  # more than fenv_t needs on x86-64 and aarch64
 _ALL_FLAGS = 0xFF
+_FULL_PRECISION = ("none", "ieee")
 _guards: list[Any] = []
 
 
@@ -26,6 +27,7 @@ class Setting(NamedTuple):
     write: Callable[[Any], object]
     is_carried: bool = True  # from a file's loading to its calls; if not, the case decides it
     is_stack: bool = False
+    is_judged: bool = True  # a call that leaves it changed fails
 
 
 def _read_floating_point() -> bytes:
@@ -127,7 +129,9 @@ _SETTINGS = {
     },
     "threads": Setting(torch.get_num_threads, torch.set_num_threads),
     "NumPy's errors": Setting(np.geterr, lambda value: np.seterr(**value)),
-    "warning filters": Setting(lambda: list(warnings.filters), _write_warning_filters),
+    "warning filters": Setting(
+        lambda: list(warnings.filters), _write_warning_filters, is_judged=False
+    ),  # imports add some
     FOLDER: Setting(os.getcwd, os.chdir),
 }
 
@@ -138,12 +142,17 @@ def add_settings(switches: Mapping[str, tuple[Callable[[], Any], Callable[[Any],
 
 
 @contextmanager
-def contained(changes: Changes) -> Iterator[dict[str, Any]]:
-    """Run users' code with those changes, and undo all afterwards. What it gives then holds the changes in force."""
-    process, before = os.getpid(), {name: setting.read() for name, setting in _SETTINGS.items()}
+def contained(changes: Changes, left_changed: set[str] | None = None) -> Iterator[dict[str, Any]]:
+    """Run users' code with those changes, and undo all afterwards.
+
+    When the block ends, the dictionary that it yields holds the changes that were in force, and `left_changed` has
+    the names of the settings that the block itself changed and did not put back.
+    """
+    process, before = os.getpid(), _read_all()
     in_force: dict[str, Any] = {}
     for name, value in changes.items():
         _SETTINGS[name].write(before[name] + value if _SETTINGS[name].is_stack else value)
+    at_start = _read_all() if changes else before
     try:
         yield in_force
     except BaseException as error:
@@ -151,10 +160,21 @@ def contained(changes: Changes) -> Iterator[dict[str, Any]]:
         raise
     finally:
         _end_if_forked(process, 0)
-        after = {name: setting.read() for name, setting in _SETTINGS.items()}
+        after = _read_all()
+        if left_changed is not None and after != at_start:
+            left_changed.update(name for name in after if _matters(name, at_start[name], after[name]))
         if after != before:
             in_force |= {name: it for name, it in after.items() if it != before[name] and _SETTINGS[name].is_carried}
             _restore(before)
+
+
+def _read_all() -> dict[str, Any]:
+    return {name: setting.read() for name, setting in _SETTINGS.items()}
+
+
+def _matters(name: str, old: Any, new: Any) -> bool:
+    """Putting the matmul precision back turns the newer switches from "none" to "ieee", which means the same."""
+    return _SETTINGS[name].is_judged and old != new and not (old in _FULL_PRECISION and new in _FULL_PRECISION)
 
 
 def _restore(values: Mapping[str, Any]) -> None:

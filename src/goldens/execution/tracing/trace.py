@@ -76,6 +76,7 @@ class Step:
     # For each storage that it reads, those of them whose rounding errors are still in the values.
     error_sources: dict[int, int]
     is_tagged_pointwise: bool = False
+    is_tagged_random: bool = False
 
     def arg(self, name: str) -> Any:
         return self.args.get(name, self.defaults.get(name))

@@ -122,6 +122,7 @@ class _Tracer(TorchDispatchMode):
         state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
         result = self.step(schema, op, given, lambda: op(*args, **(kwargs or {})))
         self.trace.steps[-1].is_tagged_pointwise = torch.Tag.pointwise in op.tags
+        self.trace.steps[-1].is_tagged_random = state is not None
         if state is not None and (given.get("generator") is not None or not state.equal(torch.get_rng_state())):
             raise Unrecordable(
                 "random", f"its result is random ({op} draws from a generator); pass the draws as inputs"

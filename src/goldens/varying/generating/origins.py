@@ -10,7 +10,7 @@ from goldens.model import objections
 from goldens.model.aliases import replaced_as
 from goldens.model.case import CaseData
 from goldens.model.ops import UNUSABLE_OP, short_name
-from goldens.model.policy import wildcard
+from goldens.model.patterns import wildcard
 from goldens.model.tasks import Blob, Died, Evaluated, Named, NamesTask, Refused, SamplesTask, Source
 from goldens.store.golden_file import read_input
 from goldens.store.store import Store, input_file

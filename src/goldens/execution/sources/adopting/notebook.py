@@ -23,6 +23,7 @@ from goldens.model.ops import short_name
 COMPILED, CUSTOM = "compiled", "custom"  # tags
 _MOST_FOLLOWERS = 16  # calls from one line on earlier calls' results, as in a loop over rows
 _SCALING = ("mul", "div", "truediv", "add", "sub", "rsub", "neg")
+_BEFORE_A2 = ("Ascend910A", "Ascend910P", "Ascend310")
 _MAKING_A_LOSS = ("sum", "mean")
 
 Site = tuple[str, int, str]  # a file, a line and an op
@@ -35,8 +36,15 @@ class Switches:
     jit_compile: bool | None = None
     matmul_hf32: bool | None = None
     conv_hf32: bool | None = None
-    allows_internal_formats: bool = True
+    allows_internal_formats: bool | None = None
     soc: tuple[str, ...] = ()
+
+    @property
+    def has_internal_formats(self) -> bool:
+        """Unless the file says, they are on only for chips before A2. A test that names no chip runs on an A2."""
+        if self.allows_internal_formats is not None:
+            return self.allows_internal_formats
+        return bool(self.soc) and all(chip.startswith(_BEFORE_A2) for chip in self.soc)
 
     def spelt(self, ops: str) -> Spelt:
         """A case has one switch for HF32, which stands for the one that its ops heed."""

@@ -195,7 +195,7 @@ def _format_cast(watcher: Watcher, tensor: Any, acl_format: Any, *args: Any, **k
         # No tensor of a case can say that, so the cast becomes a call in the program of what takes its result.
         return watcher.call_custom("torch_npu.npu_format_cast", tensor, int(acl_format), *args, **kwargs)
     name = None if isinstance(acl_format, Pending) else parse_format(int(acl_format))
-    if not watcher.switches.allows_internal_formats and name not in BASE_FORMATS:
+    if not watcher.switches.has_internal_formats and name not in BASE_FORMATS:
         name = None  # torch_npu then keeps the format
     copy = tensor.to(NPU).to(copy=True, memory_format=torch.contiguous_format)
     watcher.notebook.drop_plumbing_of(copy)

@@ -58,6 +58,10 @@ class Keeper:
             bid.has_room = min(it.rank for it in won) < ranks[weakest]
         return bid
 
+    def turn_away(self, bid: Bid) -> None:
+        """Remember how far a call without room went, so that later calls are numbered alike under any limit."""
+        self._best |= bid.won
+
     def grant(self, bid: Bid, name: str) -> None:
         self._best |= bid.won
         self._titles = {it: titles - bid.won.keys() for it, titles in self._titles.items() if it not in bid.losers}

@@ -8,7 +8,7 @@ import torch
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
-from goldens.model.policy import wildcard
+from goldens.model.patterns import wildcard
 
 
 class Address(NamedTuple):

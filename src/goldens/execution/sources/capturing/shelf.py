@@ -48,7 +48,7 @@ class Shelf:
         self._uses: Counter[str] = Counter()  # of each stored input
         self._said: set[str] = set()
         self._bytes = self._most_bytes = 0
-        self.taken: Counter[str] = Counter()  # by group, with the cases that have gone since
+        self.taken: Counter[str] = Counter()  # by group, with those that have gone or had no room, so names never shift
 
     def offer(self, offer: Offer, spell: Callable[[HeldSpeller], Spelt]) -> Shelved | None:
         keeper = self._keepers[offer.group]
@@ -58,6 +58,8 @@ class Shelf:
             reason = f"it has {self._order.limit} cases; raise --limit for more"
             self.say(LeftOut("past the limit", offer.label, offer.label, reason))
         if not bid.has_room:
+            keeper.turn_away(bid)
+            self.taken[offer.group] += 1
             return None
         speller = HeldSpeller(self._order.max_stored_bytes, lambda text: self.say(Note(f"{offer.label}: {text}")))
         try:

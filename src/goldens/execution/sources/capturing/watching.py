@@ -21,7 +21,7 @@ from goldens.execution.tracing import internals
 from goldens.execution.tracing.tracer import schema_of
 from goldens.model.harvesting import CaptureOrder, Note
 from goldens.model.ops import short_name
-from goldens.model.policy import wildcard
+from goldens.model.patterns import wildcard
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]

@@ -1,0 +1,48 @@
+"""The parts of a store that look as if they checked something, and do not."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from goldens.engine.planning import Picked
+from goldens.errors import GoldensError
+from goldens.model.npu import is_chip_name
+from goldens.model.policy import PolicyRule, RuleIndex
+from goldens.store.store import POLICY_FILE, Store
+from goldens.suites.catalog import load_suite, misplaced_suites, suite_files
+from goldens.suites.selection import Selection
+
+# These can ask for more than the default. Any other rule that matches nothing leaves a run the stricter.
+_DEMANDING = ("repeatable", "tolerance")
+
+
+def unused_parts(
+    store: Store, selection: Selection, rules: Sequence[PolicyRule], loaded: Mapping[str, Picked]
+) -> list[str]:
+    """Return a message for each case file that is never read, and each demanding rule that matches no case.
+
+    `loaded` has the suites that are open already. A bundle may hold a part of its store, so `pack` checks for it.
+    """
+    if store.is_bundle:
+        return []
+    demanding = [rule for rule in rules if rule.action in _DEMANDING]
+    files = [] if selection.terms else misplaced_suites(store)
+    return files + (list(_unmatched(store, demanding, loaded)) if demanding else [])
+
+
+def _unmatched(store: Store, rules: list[PolicyRule], loaded: Mapping[str, Picked]) -> Iterator[str]:
+    try:
+        files = suite_files(store).items()
+        suites = [loaded[name].suite if name in loaded else load_suite(store, name, file) for name, file in files]
+    except GoldensError:
+        return  # the rule may be for the suite that cannot be read, which says so when it is selected
+    index = RuleIndex(rules)
+    used_rules: set[str] = set()
+    used_patterns: set[str] = set()
+    for case in (case for suite in suites for case in suite.cases):
+        used_rules.update(rule.label for rule in index.matching(case))
+        used_patterns.update(*index.patterns_matching(case))
+    for rule in rules:
+        words = [it for it in (*rule.cases, *rule.op) if it not in used_patterns]
+        words += [it for it in rule.soc if it.lower().startswith(("ascend", "9", "3")) and not is_chip_name(it)]
+        if words or rule.label not in used_rules:
+            what = f"'{words[0]}' in {rule.label} matches nothing" if words else f"{rule.label} matches no case"
+            yield f"{POLICY_FILE}: {what}, so that was not checked; mend it by `goldens list`, or remove it"
