@@ -1,5 +1,6 @@
 import os
 import shutil
+import tempfile
 from collections import Counter
 
 import pytest
@@ -26,7 +27,9 @@ def environment(tmp_path_factory):
             patch.delenv(name)
         shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
         patch.setenv("GOLDENS_COMPILE_CACHE", str(shared / "compiled"))
-        yield
+        with tempfile.TemporaryDirectory() as servers:  # they leave when it goes
+            patch.setenv("FORK_SERVERS", servers)
+            yield
 
 
 @pytest.fixture

@@ -8,12 +8,15 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 SHIPPED = ROOT / "golden_store"
 STAND_IN = {"PYTHONPATH": str(TESTS / "stand_in")}
+NPU_VERSION = ".".join(version("torch").split(".")[:2]) + ".0"
+FAKE_NPU = ROOT / "build" / f"torch_npu-{NPU_VERSION}"
 SCALAR_KERNELS = {"ATEN_CPU_CAPABILITY": "default"}
 
 SMALL = """
@@ -70,6 +73,9 @@ class Workspace:
 
     def run(self, *arguments, code=0, env=None, prefix=(), **options):
         line, variables = [*prefix, *self.command(*arguments)], {**os.environ, **self.env, **(env or {})}
+        is_usual = variables.get("PYTHONPATH") in (None, STAND_IN["PYTHONPATH"]) and not (prefix or options)
+        if is_usual and "FORK_SERVERS" in variables and "--ray" not in " ".join(line):
+            line[1:3] = [str(TESTS / "forking.py"), "goldens"]
         done = subprocess.run(line, cwd=self.path, env=variables, capture_output=True, text=True, **options)
         text = done.stdout + done.stderr
         assert "bug in goldens" not in text and "Traceback" not in done.stderr or arguments[0] == "capture", text
@@ -120,6 +126,11 @@ class Workspace:
     def copy_store(self, source, name="golden_store"):
         shutil.copytree(source, self.path / name)
         return self
+
+
+def build_fake_npu():
+    """The real torch_npu that matches this torch, over the fake driver."""
+    subprocess.run([TESTS / "fake_driver/build.sh", sys.executable, FAKE_NPU, NPU_VERSION], check=True)
 
 
 def snapshot(folder):

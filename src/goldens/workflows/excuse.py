@@ -117,7 +117,7 @@ def _excuse_for(
         table["soc"] = environment["chip"]
     table["impl"] = bool(kernels_that_run(case.ops, header.impl))
     table["status"] = result.status
-    table["seen"] = list(map(msgspec.to_builtins, flaws_of(result)))
+    table["seen"] = msgspec.json.decode(msgspec.json.encode(flaws_of(result)))
     if (share := share_of_calls(result)) < 1:
         table["share_of_calls"] = share
     return table | {"reason": reason}

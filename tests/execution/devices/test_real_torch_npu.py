@@ -3,18 +3,15 @@
 The wheel is the one that matches this interpreter's torch, so tools/older_torch_npu runs these same tests.
 """
 
-import subprocess
-import sys
 from collections import defaultdict
-from importlib.metadata import version
 
 import pytest
-from workspace import ROOT, SHIPPED, TESTS, Workspace
+from workspace import FAKE_NPU as BUILD
+from workspace import NPU_VERSION as VERSION
+from workspace import SHIPPED, TESTS, Workspace, build_fake_npu
 
 pytestmark = pytest.mark.slow
 
-VERSION = ".".join(version("torch").split(".")[:2]) + ".0"
-BUILD = ROOT / "build" / f"torch_npu-{VERSION}"
 FORMATS_BY_DEFAULT = "on" if VERSION == "2.9.0" else "off"  # on an A2 chip
 KERNELS = {
     "torch.sum": "aclnnReduceSum",
@@ -102,9 +99,7 @@ def falls_back(x, dim):
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
-    ready, sources = BUILD / "ready", (TESTS / "fake_driver").iterdir()
-    if not ready.exists() or any(source.stat().st_mtime > ready.stat().st_mtime for source in sources):
-        subprocess.run([TESTS / "fake_driver/build.sh", sys.executable, BUILD, VERSION], check=True)
+    build_fake_npu()
     without_cann = Workspace(tmp_path_factory.mktemp("npu"), BUILD / "venv/bin/python")
     without_cann.suite("host.toml", HOST_OPS)
     without_cann.recorded("s.toml", SUITE)
