@@ -54,7 +54,6 @@ def run_proxy(python, modules, channel):
                 request = json.dumps([os.getcwd(), dict(os.environ)]).encode()
                 socket.send_fds(server, [request], [0, 1, 2, int(channel)])
                 if server.recv(16):
-                    os.close(int(channel))
                     status = int(server.recv(16) or 1)
                     break
             except ConnectionError:  # the server was just leaving
@@ -136,6 +135,4 @@ def watch_worker(proxy):
 
 if __name__ == "__main__":
     role, *arguments = sys.argv[1:]
-    sys.exit(
-        run_goldens(arguments) if role == "goldens" else {"proxy": run_proxy, "server": run_server}[role](*arguments)
-    )
+    sys.exit({"goldens": run_goldens, "proxy": run_proxy, "server": run_server}[role](*arguments))

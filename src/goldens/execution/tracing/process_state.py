@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import platform
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ _C: Any = torch._C
 _libm = ctypes.CDLL(None)
 _FENV_BYTES = 64  # more than fenv_t needs on x86-64 and aarch64
 _ALL_FLAGS = 0xFF
-_FULL_PRECISION = ("none", "ieee")
+_SSE_FLAGS = 0x3F
 _guards: list[Any] = []
 
 
@@ -27,7 +28,7 @@ class Setting(NamedTuple):
     write: Callable[[Any], object]
     is_carried: bool = True  # from a file's loading to its calls; if not, the case decides it
     is_stack: bool = False
-    is_judged: bool = True  # a call that leaves it changed fails
+    effect: Callable[[Any], object] = lambda value: value  # a call that leaves this changed fails
 
 
 def _read_floating_point() -> bytes:
@@ -35,6 +36,13 @@ def _read_floating_point() -> bytes:
     _libm.feclearexcept(_ALL_FLAGS)
     _libm.fegetenv(environment := ctypes.create_string_buffer(_FENV_BYTES))
     return environment.raw
+
+
+def _control_bits(environment: bytes) -> object:
+    """The rest of fenv_t is status, such as the address of the last x87 instruction."""
+    if platform.machine() == "x86_64":
+        return environment[:2], int.from_bytes(environment[28:32], "little") & ~_SSE_FLAGS
+    return environment[:4] if platform.machine() == "aarch64" else None
 
 
 def _write_inference_mode(on: bool) -> None:
@@ -86,16 +94,16 @@ def _switch(name: str) -> Setting:
 
 
 def _precision(backend: str, op: str) -> Setting:
-    return Setting(
-        partial(_C._get_fp32_precision_getter, backend, op), partial(_C._set_fp32_precision_setter, backend, op)
-    )
+    """Putting the older precision switch back turns this from "none" to "ieee", which means the same."""
+    read, write = (partial(it, backend, op) for it in (_C._get_fp32_precision_getter, _C._set_fp32_precision_setter))
+    return Setting(read, write, effect=lambda value: "ieee" if value == "none" else value)
 
 
 _PRECISIONS = [("generic", "all"), *(("mkldnn", op) for op in ("all", "matmul", "conv", "rnn"))]
 _default_device = torch._GLOBAL_DEVICE_CONTEXT
 # In the order of writing: inference mode sets the grad mode, and the older precision switch sets the newer ones.
 _SETTINGS = {
-    "floating point": Setting(_read_floating_point, _libm.fesetenv),
+    "floating point": Setting(_read_floating_point, _libm.fesetenv, effect=_control_bits),
     "inference mode": Setting(torch.is_inference_mode_enabled, _write_inference_mode, is_carried=False),
     "grad mode": Setting(torch.is_grad_enabled, _C._set_grad_enabled, is_carried=False),
     "default dtype": Setting(torch.get_default_dtype, torch.set_default_dtype, is_carried=False),
@@ -129,9 +137,8 @@ _SETTINGS = {
     },
     "threads": Setting(torch.get_num_threads, torch.set_num_threads),
     "NumPy's errors": Setting(np.geterr, lambda value: np.seterr(**value)),
-    "warning filters": Setting(
-        lambda: list(warnings.filters), _write_warning_filters, is_judged=False
-    ),  # imports add some
+    # Any import may add a filter.
+    "warning filters": Setting(lambda: list(warnings.filters), _write_warning_filters, effect=lambda filters: None),
     FOLDER: Setting(os.getcwd, os.chdir),
 }
 
@@ -162,7 +169,8 @@ def contained(changes: Changes, left_changed: set[str] | None = None) -> Iterato
         _end_if_forked(process, 0)
         after = _read_all()
         if left_changed is not None and after != at_start:
-            left_changed.update(name for name in after if _matters(name, at_start[name], after[name]))
+            settings = _SETTINGS.items()
+            left_changed.update(name for name, it in settings if it.effect(at_start[name]) != it.effect(after[name]))
         if after != before:
             in_force |= {name: it for name, it in after.items() if it != before[name] and _SETTINGS[name].is_carried}
             _restore(before)
@@ -170,11 +178,6 @@ def contained(changes: Changes, left_changed: set[str] | None = None) -> Iterato
 
 def _read_all() -> dict[str, Any]:
     return {name: setting.read() for name, setting in _SETTINGS.items()}
-
-
-def _matters(name: str, old: Any, new: Any) -> bool:
-    """Putting the matmul precision back turns the newer switches from "none" to "ieee", which means the same."""
-    return _SETTINGS[name].is_judged and old != new and not (old in _FULL_PRECISION and new in _FULL_PRECISION)
 
 
 def _restore(values: Mapping[str, Any]) -> None:

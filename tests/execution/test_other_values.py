@@ -1,0 +1,152 @@
+"""A kernel that keeps an earlier call's values fails, and a right one passes whatever it makes of the other values."""
+
+import itertools
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from in_process import attempted, case_of, judged, tensor
+
+from goldens.execution.other_values import other_inputs
+from goldens.model.inputs import Input
+from goldens.model.results import Repeats
+
+CASES = {
+    "neg": (case_of("torch.neg", tensor([64])), torch.neg),
+    "sum of all": (case_of("torch.sum", tensor([64], "bfloat16")), torch.sum),
+    "argsort": (case_of("torch.argsort", tensor([64])), torch.argsort),
+    "zeros": (case_of("torch.exp", tensor([8], constant=0)), torch.exp),
+    "integers": (case_of("torch.sum", tensor([64], "int32", integers=[0, 99])), torch.sum),
+    "bools": (case_of("torch.sum", tensor([63], "bool", integers=[0, 2])), torch.sum),
+}
+NEG = CASES["neg"][0]
+
+
+def capturing(function, on_call=1, copies=()):
+    """From that call on it uses the inputs that it then had, but for those whose places are in `copies`."""
+    calls, kept = itertools.count(1), {}
+
+    def kernel(*args):
+        if next(calls) >= on_call:
+            args = [it if at in copies else kept.setdefault(at, it.clone()) for at, it in enumerate(args)]
+        return function(*args)
+
+    return kernel
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_kernel_that_keeps_its_first_input_fails(name):
+    case, function = CASES[name]
+    right = attempted(case, capturing(function, copies=[0]))
+    assert (right.result.status, right.again, right.result.notes) == ("pass", None, [])
+    assert judged(case, capturing(function)).status == "fail"
+
+
+def test_the_failure_says_that_the_result_is_an_old_one():
+    assert "earlier call with other values" in judged(NEG, capturing(torch.neg)).notes[-1]
+    assert judged(NEG, torch.zeros_like).notes == judged(NEG, torch.abs).notes == []
+
+
+@pytest.mark.parametrize("fresh", [0, 1])
+def test_keeping_one_input_of_two_fails(fresh):
+    case = case_of("torch.take", tensor([64]), {"values": [7, 2, 9], "dtype": "int64"})
+    assert judged(case, capturing(torch.take, copies=[fresh])).status == "fail"
+
+
+def test_a_backward_that_keeps_its_first_incoming_gradient_fails():
+    kept = {}
+
+    class Neg(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: -x)
+        backward = staticmethod(lambda context, incoming: -kept.setdefault(0, incoming.clone()))
+
+    (failure,) = judged(case_of("torch.neg", tensor([8]), grad=True), Neg.apply).failures
+    assert failure.tensor == "grad(args[0])"
+
+
+def wrong_on_call(number):
+    calls = itertools.count(1)
+    return lambda x: -x * (1 + (next(calls) == number))
+
+
+@pytest.mark.parametrize(
+    ("make", "calls"),
+    [
+        (lambda: wrong_on_call(1), 1),
+        (lambda: wrong_on_call(3), 1),
+        (lambda: capturing(torch.neg, on_call=2), 1),
+        (lambda: capturing(torch.neg, on_call=4), 3),
+    ],
+)
+def test_a_fault_that_only_the_other_values_meet_fails_in_the_second_order(make, calls):
+    first = attempted(NEG, make(), repeats=Repeats(calls))
+    assert (first.result.status, first.again) == ("pass", "own_first")
+    assert judged(NEG, make(), repeats=Repeats(calls), order="own_first").status == "fail"
+
+
+def test_other_last_bits_need_no_second_order():
+    calls = itertools.count()
+    case = case_of("torch.sum", tensor([4, 33]), 1)
+    attempt = attempted(case, lambda x, dim: x.sum(dim) * (1 + 2**-23 * (next(calls) == 0)))
+    assert (attempt.result.status, attempt.again) == ("pass", None)
+
+
+def test_a_kernel_that_refuses_the_other_values_passes_with_a_note():
+    def kernel(x):
+        assert x.min() >= 1
+        return -x
+
+    result = judged(NEG, kernel)
+    assert result.status == "pass" and "did not take other values" in result.notes[0]
+
+
+def test_other_values_stay_valid():
+    given = {
+        "matrix": np.array([[4.0, 1.0], [1.0, 0.5]]),
+        "offsets": np.array([0, 3, 9]),
+        "table": np.array([[7, 2, -1], [5, -1, -1]]),
+        "length": np.array([19]),
+    }
+    other = {name: it.values for name, it in other_inputs({at: Input(it, "") for at, it in given.items()}).items()}
+    assert np.linalg.eigvalsh(other["matrix"]).min() > 0 and (other["matrix"] == other["matrix"].T).all()
+    assert other["offsets"].tolist() == [0, 3, 9] and other["length"].tolist() == [10]
+    assert other["table"].tolist() == [[5, -1, -1], [7, 2, -1]]
+
+
+@pytest.mark.slow
+def test_a_wrong_first_call_fails_in_a_fresh_worker_and_in_its_repro(small):
+    kernel = """
+        calls = []
+        def kernel(x, dim):
+            calls.append(x)
+            return x.sum(dim) + (len(calls) == 1)
+    """
+    done = small.replay("small/sum[rows=4]", small.impl("torch.sum", kernel), code=1)
+    assert done.statuses() == {"sum[rows=4]": "fail"}
+    small.run("repro", "small/sum[rows=4]", "--run", "run.jsonl", "-o", "bug")
+    script = subprocess.run([sys.executable, small.path / "bug/repro.py"], capture_output=True, text=True)
+    assert script.returncode == 1 and "FAIL" in script.stdout, script.stderr
+
+
+@pytest.mark.slow
+def test_a_crash_on_the_other_values_is_no_failure(small):
+    kernel = "import os\ndef kernel(x, dim):\n    return x.sum(dim) if x.min() >= 1 else os.abort()"
+    done = small.replay(small.impl("torch.sum", kernel))
+    assert set(done.statuses().values()) == {"pass"} and "other values" in done.of("sum[rows=4]")["notes"][0]
+
+
+@pytest.mark.slow
+def test_a_back_end_that_keeps_its_example_inputs_fails(small):
+    backend = """
+        import torch
+
+        @torch._dynamo.register_backend
+        def baking(graph, inputs):
+            kept = [it.clone() for it in inputs]
+            return lambda *args: graph(*kept)
+    """
+    small.write("baking.py", backend)
+    done = small.replay("small/cummin", "--import=baking", "--backend=baking", mode="compiled", code=1)
+    assert "does not read its new inputs" in done.out

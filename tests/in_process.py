@@ -1,0 +1,44 @@
+"""Recording a case and judging a kernel on it, in the test's own process."""
+
+import torch
+
+from goldens.compare.rules import Leniency
+from goldens.execution.attempt import Attempt
+from goldens.execution.bench import Bench
+from goldens.execution.calls import Subject
+from goldens.execution.devices.cpu import Cpu
+from goldens.execution.recorder import Recorder
+from goldens.model.inputs import InputCache
+from goldens.model.tasks import Blob, RecordTask
+from goldens.model.traits import new_result
+from goldens.store.golden_file import GoldenFile
+from goldens.suites.calls import parse_case
+
+
+def tensor(shape, dtype="float32", **source):
+    return {"shape": shape, "dtype": dtype, **(source or {"uniform": [1, 2]})}
+
+
+def case_of(op, *args, **fields):
+    return parse_case("s", "c", ({"op": op} if op else {}) | {"args": list(args), **fields})
+
+
+def golden_of(case):
+    with torch.random.fork_rng(devices=[]):
+        recorded = Recorder().record(RecordTask(case, {}, None))
+    return GoldenFile(Blob("golden", data=recorded.file), case.hash, recorded.outputs_digest)
+
+
+def attempted(case, kernel, leniency=None, golden=None, bench=None, mode="eager", **fields):
+    """The attempt, after that kernel has run as a user's. `fields` are the attempt's, such as `order`."""
+    call, golden = case.call, golden or golden_of(case)
+    inputs = InputCache().build(call, call.tensors(), None)
+    result = new_result(case, mode, "error")
+    attempt = Attempt(call, call.tensors(), case.npu, golden, inputs, leniency or Leniency(), result, **fields)
+    bench = bench or Bench(Cpu(0), "", "", lambda finished: None, lambda calling: None)
+    bench.check(Subject(kernel, is_users=True), attempt)
+    return attempt
+
+
+def judged(case, kernel, **options):
+    return attempted(case, kernel, **options).result

@@ -1,0 +1,73 @@
+"""An excuse covers the fault that was seen, and no other."""
+
+import pytest
+import torch
+from in_process import case_of, judged, tensor
+
+from goldens.model.excuses import flaws_of, is_as_seen
+from goldens.model.results import Flaw, Result
+
+NEG = case_of("torch.neg", tensor([8, 64]))
+SORT = case_of("torch.sort", tensor([64]))
+NEG_IN_PLACE = case_of("Tensor.neg_", tensor([64]))
+
+
+def spoiling(place, value=lambda right: right * 2):
+    def kernel(x):
+        y = -x
+        y[place] = value(y[place])
+        return y
+
+    return kernel
+
+
+TAIL = (slice(None), slice(-8, None))
+PAIRS = {
+    "the head for the tail": (NEG, spoiling(TAIL), spoiling((slice(None), slice(8)))),
+    "one element for another": (NEG, spoiling((7, 63)), spoiling((7, 62))),
+    "another row": (NEG, spoiling(3), spoiling(4)),
+    "signs for zeros": (NEG, spoiling(TAIL, torch.zeros_like), spoiling(TAIL, torch.neg)),
+    "values behind a wider dtype": (NEG, lambda x: -x.double(), lambda x: 0 * x.double()),
+    "values behind a coarser dtype": (NEG, lambda x: -x.half(), lambda x: x.half()),
+    "values behind a shape": (NEG, lambda x: -x.flatten(), lambda x: x.flatten()),
+    "values behind a size": (NEG, lambda x: -x[1:], lambda x: x[1:] * 1),
+    "an input behind a dtype": (NEG, lambda x: -x.double(), lambda x: x.neg_().double()),
+    "another result": (SORT, lambda x: (x.sort()[0], x.argsort().int()), lambda x: (x * 1, x.argsort().int())),
+    "values behind a count": (SORT, lambda x: x.sort()[:1], lambda x: (x * 1,)),
+    "values behind an alias": (NEG_IN_PLACE, lambda x: -x, lambda x: x * 2),
+    "a copy behind an alias": (NEG_IN_PLACE, lambda x: x.neg_().clone(), lambda x: x.neg_() * 0),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_it_does_not_cover(name):
+    case, known, other = PAIRS[name]
+    first = judged(case, known)
+    assert first.status == "fail" and is_as_seen(judged(case, known), flaws_of(first), 1)
+    assert not is_as_seen(judged(case, other), flaws_of(first), 1)
+
+
+def test_it_covers_a_part_of_the_same_fault_and_a_race_anywhere():
+    seen = flaws_of(judged(NEG, spoiling(TAIL)))
+    assert seen[0].where == ("0:8", "56:64")
+    assert is_as_seen(judged(NEG, spoiling((slice(2, 4), slice(-3, None)))), seen, 1)
+    assert is_as_seen(judged(NEG, spoiling((0, 0))), seen, 0.1)
+
+
+def test_the_excuses_of_release_1_1_still_hold():
+    for case, kernel, seen in [
+        (NEG, spoiling(TAIL), Flaw("values", "output", 64, 0, 1e300, 0.13)),
+        (NEG, lambda x: -x.double(), Flaw("expected dtype float32, found float64", "output")),
+        (NEG, lambda x: -x.half(), Flaw("expected dtype float32, found float16", "output")),
+        (NEG_IN_PLACE, lambda x: -x, Flaw("has memory of its own, but should share memory with args[0]", "output")),
+    ]:
+        assert is_as_seen(judged(case, kernel), [seen], 1)
+
+
+def test_a_compilers_error_is_known_by_what_it_wraps():
+    def error(cause):
+        return Result("a/b", "", "compiled", "error", message=f"Failed: backend='inductor' raised:\n{cause}\n\nSet...")
+
+    seen = flaws_of(error("KeyError: 'x'"))
+    assert is_as_seen(error("KeyError: 'x'"), seen, 1) and not is_as_seen(error("AssertionError"), seen, 1)
+    assert is_as_seen(error("KeyError: 'x'"), [Flaw("Failed: backend='inductor' raised:")], 1)  # as 1.1 wrote it
