@@ -13,7 +13,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from support import GOLDENS, ROOT, SCALAR_KERNELS, goldens, listed, print_table, results
+from support import GOLDENS, ROOT, SCALAR_KERNELS, goldens, listed, print_table, replay
 
 FOREIGN = ROOT / "tests" / "inputs" / "foreign"
 MOST_REJECTED = {"scalar": 0, "jax": 30}
@@ -45,40 +45,27 @@ def replayer(library, store, old_python):
         flags = ["--mode=compiled", f"--compile-cache={store.parent / 'cache'}"]
     command = [old_python, "-m", "goldens"] if library == "old" else GOLDENS
 
-    def replay(policy, names=cases):
+    def replay_under(policy, names=cases):
         (store / "policy.toml").write_text(policy)
         run, env = store.parent / "run.jsonl", SCALAR_KERNELS if library == "scalar" else None
         run.unlink(missing_ok=True)
         ops = sorted(kernels.keys() & map(cases.get, names))
         impl = [f"--impl={op}={FOREIGN}/{library}_kernels.py:{kernels[op]}" for op in ops]
-        goldens(
-            "replay",
-            "--store",
-            store,
-            "--device=cpu",
-            "--out",
-            run,
-            *flags,
-            *impl,
-            *names,
-            allow=(0, 1),
-            env=env,
-            command=command,
-        )
-        judged = [result for result in results(run) if result["status"] != "error"]
+        found = replay(store, run, "--device=cpu", *flags, *impl, *names, env=env, command=command)
+        judged = [result for result in found if result["status"] != "error"]
         may_lack = MOST_ERRORS.get(library, 0) if names is cases else 0
         if len(names) - len(judged) > may_lack:
             sys.exit(f"{library}: only {len(judged)} of {len(names)} cases were judged; replay them to see the errors")
         return judged
 
-    return replay
+    return replay_under
 
 
 def rejected(found):
     return sorted((result for result in found if result["status"] != "pass"), key=lambda result: result["case"])
 
 
-def profiles_hold(replay, failures):
+def profiles_hold(replay_under, failures):
     by_profile = defaultdict(list)
     for result in failures:
         by_profile[result.get("profile")].append(result["case"])
@@ -88,7 +75,7 @@ def profiles_hold(replay, failures):
         f'[[profile]]\ncases = {json.dumps(names)}\nallow = "{profile}"\nreason = "named"\n'
         for profile, names in by_profile.items()
     )
-    return not by_profile or not rejected(replay(policy, sum(by_profile.values(), [])))
+    return not by_profile or not rejected(replay_under(policy, sum(by_profile.values(), [])))
 
 
 def main():
@@ -105,10 +92,10 @@ def main():
         is_met = "note:" not in recorded
         for library in [*options.libraries, *["old"] * bool(options.old_python)]:
             print(library, flush=True)
-            replay = replayer(library, store, options.old_python)
-            own, *customary = map(replay, POLICIES.values())
+            replay_under = replayer(library, store, options.old_python)
+            own, *customary = map(replay_under, POLICIES.values())
             failures = rejected(own)
-            is_met &= profiles_hold(replay, failures) and len(failures) <= MOST_REJECTED.get(library, len(own))
+            is_met &= profiles_hold(replay_under, failures) and len(failures) <= MOST_REJECTED.get(library, len(own))
             sys.stdout.flush()
             named = sum("profile" in result for result in failures)
             rows.append([library, len(own), len(failures), named, *(len(rejected(it)) for it in customary)])

@@ -10,10 +10,9 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from support import SCALAR_KERNELS, goldens, listed, print_alarms, replay
+from support import ANY_EXIT, SCALAR_KERNELS, goldens, listed, print_alarms, replay
 
 MOST_WRONG = 0.001
-ANY_EXIT = (0, 1, 2)  # a case that does not record is `missing`, and counts as wrong
 
 
 def wrong_among(label, found):
@@ -36,13 +35,14 @@ def main():
             goldens("init", "--empty", "--store", store)
             flags = f"--limit={options.limit}", f"--seed={options.seed}", *(f"--op={op}" for op in options.op)
             print(goldens("generate", "--store", store, "--suite=generated", "--all", *flags), flush=True)
+        # A case that does not record is `missing`, and counts as wrong.
         print(goldens("record", "--store", store, "--all", allow=ANY_EXIT), flush=True)
         eager, compiled = ("--device=cpu", "--mode=eager"), ("--device=cpu", "--mode=compiled")
-        found = replay(store, folder / "scalar.jsonl", *eager, env=SCALAR_KERNELS, allow=ANY_EXIT)
+        found = replay(store, folder / "scalar.jsonl", *eager, env=SCALAR_KERNELS)
         wrong = wrong_among("scalar kernels", found)
         if options.compiled:
             names = random.Random(0).sample([case["case"] for case in listed(store)], options.compiled)
-            wrong_among("inductor", replay(store, folder / "compiled.jsonl", *compiled, *names, allow=ANY_EXIT))
+            wrong_among("inductor", replay(store, folder / "compiled.jsonl", *compiled, *names))
     return int(not found or wrong > MOST_WRONG * len(found))
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 STORE = ROOT / "golden_store"
 GOLDENS = [sys.executable, "-m", "goldens"]
+ANY_EXIT = (0, 1, 2)
 SCALAR_KERNELS = {"ATEN_CPU_CAPABILITY": "default"}
 
 
@@ -26,8 +27,11 @@ def results(run_file):
         return [line for line in map(json.loads, file) if line["type"] == "result"]
 
 
-def replay(store, run_file, *arguments, env=None, allow=(0, 1)):
-    goldens("replay", "--store", store, "--out", run_file, *arguments, allow=allow, env=env)
+def replay(store, run_file, *arguments, env=None, command=GOLDENS):
+    """Replay, and give the results. Only an unfinished run ends the script, since one blind case makes the exit 2."""
+    shown = goldens("replay", "--store", store, "--out", run_file, *arguments, allow=ANY_EXIT, env=env, command=command)
+    if not Path(run_file).exists() or json.loads(Path(run_file).read_bytes().splitlines()[-1])["type"] != "footer":
+        sys.exit(f"replaying {store} with {' '.join(map(str, arguments[:20]))} did not finish\n{shown[-4000:]}")
     return results(run_file)
 
 

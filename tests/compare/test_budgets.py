@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 def done(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("budgets"))
     workspace.recorded("pairs.py", SUITE)
-    return workspace.replay(code=1)
+    return workspace.replay(code=2)  # some goldens are blind
 
 
 @pytest.mark.parametrize("kind", ["ok", "bad", "blind"])

@@ -109,4 +109,4 @@ def test_resume_refuses_if_a_module_that_the_kernel_imports_changed(small):
     small.write("helper.py", "def kernel(x, dim): return x.sum(dim)")
     small.replay(kernel)
     small.write("helper.py", "def kernel(x, dim): return x.mean(dim)")
-    assert "imported_code" in small.replay(kernel, "--resume", code=2).text
+    assert "the code of helper has changed" in small.replay(kernel, "--resume", code=2).text

@@ -114,7 +114,7 @@ def test_gc_keeps_stored_inputs_while_a_baseline_needs_them(empty):
 def test_goldens_with_older_rules_replay_and_are_upgraded_without_accept(empty):
     empty.copy_store(TESTS / "inputs/rules_1")
     hashes = {name: line["hash"] for name, line in empty.listed().items()}
-    done = empty.replay()
+    done = empty.replay(code=2)  # the blind golden checked nothing
     assert done.statuses() == {"offset": "skip", "plain": "pass", "factors": "pass", "product": "pass"}
     assert "`goldens record`" in done.of("offset")["message"] and "older version of the rules: 4;" in done.out
     assert "upgrades it" in empty.run("show", "old/plain").out

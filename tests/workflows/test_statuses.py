@@ -38,7 +38,7 @@ def test_a_late_crash_is_blamed_on_the_earlier_cases(empty):
         import os
         seen = []
         def kernel(x, dim):
-            if 2 in seen:
+            if 2 in seen and len(x) != 2:
                 os.abort()
             seen.append(len(x))
             return x.sum(dim)
@@ -55,11 +55,11 @@ def test_a_late_crash_is_blamed_on_the_earlier_cases(empty):
 def test_a_kernel_that_writes_nothing_does_not_inherit_an_answer(empty):
     twins = "".join(BY_ROWS.replace('"sum"', f'"{name}"').replace("[1, 2, 3, 4, 5, 6]", "[4, 5000]") for name in "ab")
     kernel = """
-        seen = set()
+        seen = []
         def kernel(x, dim):
-            first = len(x) not in seen
-            seen.add(len(x))
-            return x.sum(dim) if first else torch.empty(len(x))
+            seen.append(len(x))
+            is_first_twin = seen.count(len(x)) <= 3  # a user's kernel is called three times for a case
+            return x.sum(dim) if is_first_twin else torch.empty(len(x))
     """
     empty.recorded("s.toml", twins)
     done = empty.replay(empty.impl("torch.sum", kernel), code=1)

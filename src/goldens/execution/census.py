@@ -125,8 +125,8 @@ class Census:
         """What was loaded since the last call. This is quick when nothing was."""
         _visit_libraries(_visitor, None)
         before, self._counts = self._counts, (len(sys.modules), _loads.value)
+        used, self._used = self._used, {}  # first, since a package's digest opens all its files
         found = list(self._new_modules()) if self._counts[0] != before[0] else []
-        used, self._used = self._used, {}
         if self._counts[1] != before[1]:
             used |= dict.fromkeys(_mapped_libraries(), "library")
         while used:

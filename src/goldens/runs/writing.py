@@ -159,8 +159,8 @@ class RunWriter:
             "the selected cases, modes or goldens differ": earlier.selection != now.selection,
             "the shard differs": earlier.shard != now.shard,
             "the device, policy, kernels or flags differ": earlier.settings != now.settings,
-            f"the environment differs ({describe_versions(*environments)})": environments[0] != environments[1],
             f"the code of {describe_code(changed)} has changed": bool(changed),
+            f"the environment differs ({describe_versions(*environments)})": environments[0] != environments[1],
         }
         for cause, differs in differences.items():
             if differs:

@@ -121,7 +121,10 @@ def test_weak_tests_are_named(adopted):
 
     assert weak("ties") == ["upstream never collects it"] and weak("twins") == []
     assert weak("no_tie")[0] == "a stable sort has no tie" and weak("zeros")[0] == "an input is all zeros"
-    assert weak("put_off") == ["upstream skips it for now"] and adopted.case("put_off")["tags"] == ["put-off"]
+    assert weak("put_off") == ["upstream skips it for now"] and adopted.case("put_off")["tags"] == [
+        "put-off",
+        "skip-if-blind",
+    ]
     assert weak("more_checks") == ["the case checks less than the test"] and weak("conjunction") == []
     assert weak("one_result") == ["some results are never compared"]
     assert "weak, upstream never collects it: 3 tests" in adopted.done.text
@@ -239,3 +242,14 @@ def test_nothing_to_adopt_is_an_error(empty):
     assert "holds no file named test_*.py" in empty.run("adopt", "--suite=a", "golden_store", code=2).text
     assert "no suite was written" in empty.run("adopt", "--suite=a", empty.write("test_x.py", ""), code=2).text
     assert not list(empty.store.glob("cases/*"))
+
+
+def test_internal_formats_start_off_unless_the_test_is_for_a_chip_before_a2(empty):
+    cast = "    def test_{}(self): torch.exp(torch_npu.npu_format_cast(torch.rand(2, 16, 4, 4).npu(), 3))\n"
+    old_chip = "    @SupportedDevices(['Ascend910A'])\n"
+    imports = "from torch_npu.testing.common_utils import SupportedDevices\n"
+    empty.write("test_a.py", imports + HEAD + cast.format("a2") + old_chip + cast.format("old"))
+    empty.run("init", "--empty")
+    empty.run("adopt", "--suite=a", "test_a.py")
+    on_a2, on_old = tomli.loads((empty.store / "cases/a.toml").read_text())["case"]
+    assert "NC1HWC0" not in str(on_a2) and on_old["npu"]["format"] == "NC1HWC0"

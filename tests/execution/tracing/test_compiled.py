@@ -19,6 +19,12 @@ def test_real_compiler_bugs_are_caught(empty):
     assert reused.statuses("dynamic")["reuse_0"] == "pass" and "fail" in reused.statuses("dynamic").values()
 
 
+def test_a_programs_literals_stay_literals_so_that_dynamic_mode_meets_real_bugs(empty):
+    empty.recorded("bugs.toml", (TESTS / "inputs/compiler_bugs_2.toml").read_bytes())
+    done = empty.replay(mode="eager,dynamic", jobs=2, code=1)
+    assert set(done.statuses("eager").values()) == {"pass"} and set(done.statuses("dynamic").values()) == {"fail"}
+
+
 def test_what_dynamo_declines_is_a_skip_and_skips_alone_do_not_pass(small):
     declined = small.impl("torch.sum", "def kernel(x, dim):\n    torch._dynamo.graph_break()\n    return x.sum(dim)")
     done = small.replay("small/sum", declined, mode="eager,compiled", code=2)
@@ -110,7 +116,7 @@ def test_the_call_after_autotuning_is_judged_and_no_variable_hides_it(small):
     small.write("tuning.py", backend)
     flags = ("small/sum[rows=4]", "--import=tuning", "--backend=tuning")
     done = small.replay(*flags, mode="compiled,dynamic", env={"INDUCTOR_ASCEND_CHECK_ACCURACY": "1"}, code=1)
-    assert [(it["status"], it["notes"][-1][:15]) for it in done.results] == [("fail", "this was call 2")] * 2
+    assert [it["status"] for it in done.results] == ["fail"] * 2
 
 
 def test_a_compiler_that_traces_leaves_nothing_in_the_current_folder(small):

@@ -10,6 +10,8 @@ from torch_npu.testing.common_utils import SkipIfNotGteCANNVersion, SupportedDev
 from torch_npu.testing.decorator import Dtypes, Formats, instantiate_tests
 from torch_npu.testing.testcase import TestCase, run_tests
 
+torch.npu.config.allow_internal_format = True
+
 
 @instantiate_tests
 class Inputs(TestCase):
