@@ -92,7 +92,7 @@ class Replaying:
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         with self.session.pool:
             self._problems = [describe_lost(self.session.lost)] if self.session.lost else []
-            self._problems += self.session.unused
+            self._problems += self.session.unused.problems
             self._problems += [*map(describe_idle, idle_modes(self._outcomes)), *self._kernel_use.problems()]
         if self._problems and not session.exitstatus and not hasattr(session.config, "workerinput"):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

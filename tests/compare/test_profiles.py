@@ -32,9 +32,9 @@ def workspace(tmp_path_factory):
     return workspace
 
 
-def replay(workspace, policy, *flags):
+def replay(workspace, policy, *flags, code=1):
     workspace.policy(policy)
-    return workspace.replay(*(workspace.impl(*it) for it in KERNELS.items()), *flags, code=1)
+    return workspace.replay(*(workspace.impl(*it) for it in KERNELS.items()), *flags, code=code)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_the_summary_says_a_common_one_once_with_lines_that_work(workspace, done
     assert done.out.count("[[profile]]\n") == 1 and "'hf32' would have passed this" in done.out
     (lines,) = re.findall(r"^\[\[profile]]\n.*?\n\n", done.out, re.DOTALL | re.MULTILINE)
     assert lines.strip() in (workspace.path / "r.md").read_text()
-    after = replay(workspace, lines + '[[profile]]\nallow = "hf32"\nreason = "test"')
+    after = replay(workspace, lines + '[[profile]]\nallow = "hf32"\nreason = "test"', code=2)
     assert [after.of(name)["status"] for name in ("softmax[6]", "product", "cancelling")] == ["pass", "pass", "skip"]
     assert "under the policy's profiles" in after.of("cancelling")["message"]
 

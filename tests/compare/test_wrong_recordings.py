@@ -87,7 +87,7 @@ def test_a_cpu_that_drifts_widens_the_bound_and_a_wrong_one_fails_with_its_own_b
 def test_a_matrix_out_of_range_is_not_judged_but_the_rest_of_its_batch_is(empty):
     assert OWN_RESULT_FAILS not in empty.recorded("s.toml", OUT_OF_RANGE).out
     kernel = "def kernel(x):\n    q, r = torch.linalg.qr(x)\n    return -q.nan_to_num(7), {} * r.nan_to_num(7)"
-    done = empty.replay(empty.impl("torch.linalg.qr", kernel.format(-1)))
+    done = empty.replay(empty.impl("torch.linalg.qr", kernel.format(-1)), code=2)
     assert [name for name, status in done.statuses().items() if status != "skip"] == ["batch"]
     assert "finite inputs of an ordinary size" in done.of("subnormal")["message"]
     done = empty.replay("s/batch", empty.impl("torch.linalg.qr", kernel.format(-1.01)), code=1)

@@ -57,8 +57,8 @@ def test_right_kernels_pass_and_each_call_gets_fresh_inputs(small):
 
 def test_no_call_finds_the_result_of_the_one_before(small):
     lazy = ONE_IN_SEVEN.replace(
-        "x.sum(dim) * (1.01 if calls % 7 == 0 else 1)", "x.sum(dim) if calls == 1 else torch.empty(4)"
-    )
+        "x.sum(dim) * (1.01 if calls % 7 == 0 else 1)", "x.sum(dim) if calls <= 2 else torch.empty(4)"
+    )  # the first call has other values
     assert small.replay(CASE, small.impl("torch.sum", lazy), "--repeat", 5, code=1).results[0]["wrong_calls"] == 4
 
 

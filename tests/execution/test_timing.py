@@ -47,7 +47,10 @@ def test_a_slowdown_is_named_and_changes_the_exit_only_on_request(small):
     done.lines[0]["environment"]["cpu"] = "aarch64 Kunpeng-920"
     small.write("other.jsonl", "".join(json.dumps(line) + "\n" for line in done.lines))
     assert set(small.changes("old.jsonl", "other.jsonl", code=0).values()) == {"unchanged"}
-    assert "the hardware differs" in small.run("diff", "old.jsonl", "other.jsonl", "--fail-slower", code=2).out
+    assert (
+        "the hardware or TASK_QUEUE_ENABLE differs"
+        in small.run("diff", "old.jsonl", "other.jsonl", "--fail-slower", code=2).out
+    )
 
 
 @pytest.mark.slow

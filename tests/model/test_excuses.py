@@ -32,6 +32,7 @@ PAIRS = {
     "values behind a shape": (NEG, lambda x: -x.flatten(), lambda x: x.flatten()),
     "values behind a size": (NEG, lambda x: -x[1:], lambda x: x[1:] * 1),
     "an input behind a dtype": (NEG, lambda x: -x.double(), lambda x: x.neg_().double()),
+    "a shape behind a dtype": (NEG, lambda x: -x.double(), lambda x: -x.double()[1:]),
     "another result": (SORT, lambda x: (x.sort()[0], x.argsort().int()), lambda x: (x * 1, x.argsort().int())),
     "values behind a count": (SORT, lambda x: x.sort()[:1], lambda x: (x * 1,)),
     "values behind an alias": (NEG_IN_PLACE, lambda x: -x, lambda x: x * 2),

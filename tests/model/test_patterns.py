@@ -1,3 +1,4 @@
+import re
 import time
 
 from hypothesis import given
@@ -22,6 +23,7 @@ def seconds_with(count):
     forms = {"cases": ("s/c{}", "s/c{}[*", "s/*[k={}]"), "op": ("torch.op{}",)}
     conditions = [{key: (it.format(n),)} for key in forms for it in forms[key] for n in range(count)]
     conditions += [{"hash": it.hash[:12]} for it in cases]
+    wildcard.cache_clear(), re.purge()
     started = time.process_time()
     policy = Policy([PolicyRule("skip", "", "", **it) for it in conditions], {"device": "cpu"}, "", set())
     assert {len(policy.matching("skip", case, "eager")) for case in cases} == {5}

@@ -35,7 +35,7 @@ def test_a_bundle_replays_them_in_every_mode_with_no_code(recorded):
     recorded.run("pack", "-o", "b.goldens")
     done = recorded.replay(*PLAIN, "--store", "b.goldens", mode="eager,compiled,dynamic")
     assert [it["status"] for it in done.results] == ["pass"] * 15
-    assert {it["kernels"] for it in done.results if it["mode"] != "eager"} == {"generated"}
+    assert {it["kernels"] for it in done.results if it["mode"] != "eager"} == {"generated", "mixed"}
 
 
 def test_they_pass_on_other_kernels(recorded):

@@ -114,7 +114,7 @@ def test_a_golden_that_went_missing_is_no_regression_of_the_device(small):
 
 def test_an_old_crash_hides_no_new_one(small):
     small.recorded("means.toml", SMALL[: SMALL.index("tags")].replace("torch.sum", "torch.mean"))
-    kernel = "import os\nseen = []\ndef kernel(x, dim):\n    seen.append(x)\n    return os.abort() if seen[1:] else x.{}(dim)"
+    kernel = "import os\nseen = set()\ndef kernel(x, dim):\n    seen.add(len(x))\n    return os.abort() if len(seen) > 1 else x.{}(dim)"
     sums, means = (small.impl(f"torch.{name}", kernel.format(name)) for name in ("sum", "mean"))
     small.replay(sums, out="old.jsonl", code=1)
     small.replay(sums, means, out="new.jsonl", code=1)

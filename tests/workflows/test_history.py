@@ -97,7 +97,7 @@ def test_a_pass_on_another_device_fixes_nothing(empty):
         "still": ("failing", runs[0]),
         "mended": ("fixed", runs[3]),
     }
-    assert "are of cpu and npu" in empty.run("history", *runs).out
+    assert "are of cpu AVX512 and npu" in empty.run("history", *runs).out
 
 
 def details(workspace, old, new):

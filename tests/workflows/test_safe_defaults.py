@@ -160,6 +160,8 @@ def test_a_demanding_rule_that_matches_no_case_exits_2(small):
     assert "'small/smu' in repeatable #1" in small.replay("small/fill", code=2).out
     small.policy("[[tolerance]]\nop = 'torch.smu'\nrtol = 0\nreason = 'the same bits'")
     assert "'torch.smu' in tolerance #1" in small.run("pack", "-o", "b.goldens", code=2).text
+    small.policy("[[tolerance]]\nop = 'torch.smu'\nrtol = 1e-7\nreason = 'close'")
+    assert "note: policy.toml: 'torch.smu' in tolerance #1" in small.replay("small/fill").out
     small.policy("[[repeatable]]\ncases = 'small/sum'\nreason = 'training'\n[[skip]]\ncases = 'gone'\nreason = 'old'")
     small.run("pack", "small/fill", "-o", "b.goldens")
     small.replay("--store=b.goldens")

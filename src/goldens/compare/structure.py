@@ -11,6 +11,7 @@ from goldens.model.golden import Expectation, GoldenMeta, Returned
 from goldens.model.results import Failure
 
 _DIGEST_DIGITS = 12
+_JUDGED = "judged"  # in a digest's place, so that an excuse does not go on to cover values that cannot be judged
 
 
 def fit(
@@ -53,9 +54,9 @@ def _check_leaf(
     if wanted.alias != got.alias:
         found = f"shares memory with {got.alias}" if got.alias else "has memory of its own"
         wish = f"share memory with {wanted.alias}" if wanted.alias else "have memory of its own"
-        failure = Failure(name, f"{found}, but should {wish}")
+        failure = Failure(name, f"{found}, but should {wish}", digest=_JUDGED)
     elif wanted.same_as and wanted.same_as != got.same_as:
-        failure = Failure(name, f"should be {wanted.same_as} itself, but is another view of its memory")
+        failure = Failure(name, f"should be {wanted.same_as} itself, but is another view of its memory", digest=_JUDGED)
     else:
         return
     # The golden has no values for a result that should be an input. It has those of that input.
@@ -73,9 +74,9 @@ def _check_outline(tensor: Expectation, arrays: dict[str, Array]) -> Iterator[Fa
     if (dtype, found.shape) == (tensor.dtype, tensor.shape):
         return
     if dtype != tensor.dtype:
-        failure = Failure(tensor.name, f"expected dtype {tensor.dtype}, found {dtype}")
+        failure = Failure(tensor.name, f"expected dtype {tensor.dtype}, found {dtype}", digest=_JUDGED)
     else:
-        failure = Failure(tensor.name, f"expected shape {tensor.shape}, found {found.shape}")
+        failure = Failure(tensor.name, f"expected shape {tensor.shape}, found {found.shape}", digest=_JUDGED)
     if found.size == np.prod(tensor.shape) and _can_be_judged_as(dtype, tensor.dtype):
         values = widen(found) if dtype in FORMATS else found
         with np.errstate(all="ignore"):

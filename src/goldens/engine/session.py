@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from goldens.engine.options import Target
 from goldens.engine.planning import Picked, pick
-from goldens.engine.unused import unused_parts
+from goldens.engine.unused import Unused, unused_parts
 from goldens.errors import GoldensError, UnusableGolden, suggest
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
@@ -51,7 +51,7 @@ class Session:
         self.pool = open_pool(setup, target.timeout, target.cards, ray)
         self.suites: dict[str, Picked] = {}
         self.lost: list[str] = []
-        self.unused: list[str] = []  # a message for each file or rule of the store that checks nothing
+        self.unused = Unused([], [])
         self._policies: list[tuple[dict[str, str], Policy]] = []
 
     def plan(self, selection: Selection) -> list[CaseData]:

@@ -1,6 +1,7 @@
 """The parts of a store that look as if they checked something, and do not."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from goldens.engine.planning import Picked
 from goldens.errors import GoldensError
@@ -14,21 +15,29 @@ from goldens.suites.selection import Selection
 _DEMANDING = ("repeatable", "tolerance")
 
 
+class Unused(NamedTuple):
+    """Messages about case files that are never read, and about demanding rules that match no case."""
+
+    problems: list[str]  # a check was asked for and not made
+    notes: list[str]  # a tolerance matches nothing, so any case that it meant was judged by its own rule
+
+
 def unused_parts(
     store: Store, selection: Selection, rules: Sequence[PolicyRule], loaded: Mapping[str, Picked]
-) -> list[str]:
-    """Return a message for each case file that is never read, and each demanding rule that matches no case.
+) -> Unused:
+    """Find the parts of the store that check nothing.
 
     `loaded` has the suites that are open already. A bundle may hold a part of its store, so `pack` checks for it.
     """
-    if store.is_bundle:
-        return []
-    demanding = [rule for rule in rules if rule.action in _DEMANDING]
-    files = [] if selection.terms else misplaced_suites(store)
-    return files + (list(_unmatched(store, demanding, loaded)) if demanding else [])
+    found = Unused([] if selection.terms or store.is_bundle else misplaced_suites(store), [])
+    if not store.is_bundle and (demanding := [rule for rule in rules if rule.action in _DEMANDING]):
+        for rule, message in _unmatched(store, demanding, loaded):
+            asks_for_same_bits = rule.action == "repeatable" or (rule.rtol == 0 and not rule.atol)
+            (found.problems if asks_for_same_bits else found.notes).append(message)
+    return found
 
 
-def _unmatched(store: Store, rules: list[PolicyRule], loaded: Mapping[str, Picked]) -> Iterator[str]:
+def _unmatched(store: Store, rules: list[PolicyRule], loaded: Mapping[str, Picked]) -> Iterator[tuple[PolicyRule, str]]:
     try:
         files = suite_files(store).items()
         suites = [loaded[name].suite if name in loaded else load_suite(store, name, file) for name, file in files]
@@ -45,4 +54,4 @@ def _unmatched(store: Store, rules: list[PolicyRule], loaded: Mapping[str, Picke
         words += [it for it in rule.soc if it.lower().startswith(("ascend", "9", "3")) and not is_chip_name(it)]
         if words or rule.label not in used_rules:
             what = f"'{words[0]}' in {rule.label} matches nothing" if words else f"{rule.label} matches no case"
-            yield f"{POLICY_FILE}: {what}, so that was not checked; mend it by `goldens list`, or remove it"
+            yield rule, f"{POLICY_FILE}: {what}, so that was not checked; mend it by `goldens list`, or remove it"

@@ -1,5 +1,6 @@
 """The files that users' code reads, writes and lists, as Python's audit hooks show them."""
 
+import inspect
 import os
 import re
 import sys
@@ -51,7 +52,7 @@ class FileReads:
             self._note(self.read, arguments[0])
 
     def _note(self, paths: set[str], path: object) -> None:
-        if isinstance(path, (str, bytes, os.PathLike)) and _is_for_users_code(sys._getframe(2)):
+        if isinstance(path, (str, bytes, os.PathLike)) and _is_for_users_code(_caller_of_hook()):
             real = os.path.realpath(os.fsdecode(path))
             paths.update([] if _SYSTEM.match(real) or is_standard(real) else [real])
 
@@ -87,6 +88,13 @@ class FileReads:
 
 def _is_users_file(file: str) -> bool:
     return not (INSTALLED.search(file) or _LIBRARIES.search(file) or is_standard(file) or file.startswith(_GOLDENS))
+
+
+def _caller_of_hook() -> FrameType | None:
+    frame = inspect.currentframe()
+    while frame and frame.f_code.co_name != "_hear":
+        frame = frame.f_back
+    return frame and frame.f_back
 
 
 def _is_for_users_code(frame: FrameType | None) -> bool:

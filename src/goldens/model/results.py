@@ -154,6 +154,7 @@ class Header(msgspec.Struct, tag="header"):
     repeat: int = 1
     timed: bool = False
     unused: list[str] = []  # a message for each case file or rule of the store that checked nothing
+    notes: list[str] = []  # for the summary; they do not change the exit status
 
     @property
     def conditions(self) -> dict[str, str]:

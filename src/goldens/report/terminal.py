@@ -46,6 +46,7 @@ def run_lines(run: Run, table: Table, everything: bool = False) -> Iterator[str]
     yield from _cause_lines(causes, everything)
     yield ", ".join(f"{key} {table.facts[key]}" for key in _HEADLINE_FACTS if key in table.facts)
     yield from (f"note: {text}" for key, text in table.facts.items() if key == "stand_in")
+    yield from dict.fromkeys(f"note: {text}" for header in run.headers for text in header.notes)
     width = max((len(suite) for suite, _ in by_suite), default=0)
     for (suite, mode), counts in sorted(
         by_suite.items(), key=lambda item: (item[0][0], list(run.counts).index(item[0][1]))

@@ -89,7 +89,8 @@ class RunWriter:
         if not earlier.code:  # goldens 1.0 did not say what its results came from
             return self.begin()
         # The header's code covers all the earlier lines', since the worker was asked about each.
-        header = replace(earlier, code=self._header.code, lost=self._header.lost, unused=self._header.unused)
+        now = self._header
+        header = replace(earlier, code=now.code, lost=now.lost, unused=now.unused, notes=now.notes)
         self._environments = {earlier.environment_id: earlier.environment}
         present = {(line.case, line.mode) for line in lines if isinstance(line, Result)}
         with replacing(self.path) as file:

@@ -17,8 +17,8 @@ EVALUATED_FORMAT = 1
 
 class Preamble(msgspec.Struct, omit_defaults=True):
     format: int
-    source: str  # the digest of the Python file
-    sha256: str  # of the lines that follow
+    source: str = ""  # the digest of the Python file
+    sha256: str = ""  # of the lines that follow
     reads: dict[str, str] = {}  # a digest of each other file that the suite used, by path
     revision: str = ""  # what its functions' goldens are listed with, where that is not `source`
 

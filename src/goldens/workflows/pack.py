@@ -44,7 +44,7 @@ def pack(store: Store, selection: Selection, target: Path, progress: Progress, s
     suites = {picked.suite.name: picked for picked in pick(store, selection, lost)}
     if lost:
         raise GoldensError(f"cannot pack {describe_lost(lost)}")
-    if unused := unused_parts(store, selection, load_policy(store), suites):
+    if unused := unused_parts(store, selection, load_policy(store), suites).problems:
         raise GoldensError("\n".join(unused))
     if since:
         done.dropped = _keep_earlier_cases(store, Store(since), suites)

@@ -104,7 +104,8 @@ def _header(
         lost=session.lost,
         repeat=target.repeat,
         timed=target.timed,
-        unused=session.unused,
+        unused=session.unused.problems,
+        notes=session.unused.notes,
     )
 
 

@@ -90,9 +90,10 @@ def test_a_broken_jit_mode_spoils_only_the_case_that_uses_it(node):
 
 
 def test_a_triton_that_does_not_match_is_named(node):
-    done = compiled(node, "--store", SHIPPED, "sum/rows[shape=8x32]", env={"FAKE_TRITON_WITHOUT": "cann"}, code=1)
+    flags = "--store", SHIPPED, "sum/rows[shape=8x32]", "--compile-cache=cache"
+    done = compiled(node, *flags, env={"FAKE_TRITON_WITHOUT": "cann"}, code=1)
     assert done.results[0]["status"] == "error" and "the installed triton-ascend 3.2.0 lacks" in done.out
-    assert {path.name for path in node.path.iterdir()} == {"run.jsonl"}
+    assert {path.name for path in node.path.iterdir()} <= {"run.jsonl", "cache"}
 
 
 def test_the_rotated_box_ops_may_fetch_their_weights(node):
@@ -104,7 +105,7 @@ def test_the_tool_replays_a_bundle_eagerly_and_compiled_and_says_that_it_is_fake
     empty.run("pack", "--store", SHIPPED, *cases, "fill/long", "-o", "cases.goldens")
     line = [ROOT / "tools/fake_npu", "replay", "--store", "cases.goldens", "-j1"]
     done = subprocess.run(line, cwd=empty.path, capture_output=True, text=True, check=True)
-    assert "OK: 10 pass" in done.stdout and "fake driver" in done.stdout
+    assert "PASSED: 14 pass" in done.stdout and "fake driver" in done.stdout
 
 
 def test_torchair_gets_a_fresh_worker_for_another_hf32_setting(empty):

@@ -7,7 +7,6 @@ import traceback
 import numpy as np
 
 AICORE_FAULT = 507015
-_driver = ctypes.CDLL("libascendcl.so")
 _captured = []
 
 
@@ -31,8 +30,9 @@ def _run(name, work):
 
 def launch(name, work):
     """Run a kernel now, or at each replay of the graph that is being captured. OPAPI_LAUNCHES=FILE logs each run."""
-    if _driver.fake_is_capturing():
+    driver = ctypes.CDLL("libascendcl.so")  # only now, since Triton is also imported where there is no CANN
+    if driver.fake_is_capturing():
         _captured.append((name, work))
-        _driver.fake_launch(_replay, ctypes.c_uint64(len(_captured) - 1))
+        driver.fake_launch(_replay, ctypes.c_uint64(len(_captured) - 1))
     else:
         _run(name, work)

@@ -151,7 +151,7 @@ def _with_remedy(error: BaseException, device: Device, backend: str) -> str:
     return f"{remedy} ({describe(error, 400)})"
 
 
-class _Traced(Exception):
+class _WasTraced(Exception):
     """Dynamo has made a graph."""
 
 
@@ -162,7 +162,7 @@ def is_untraceable(function: Operator, call_it: Callable[[Operator], object], dy
     """
 
     def stop(graph: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        raise _Traced
+        raise _WasTraced
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
