@@ -61,6 +61,8 @@ class Trends:
             is_eager: _numbered([platform_of(it.environment, "" if is_eager else it.backend) for it in headers])
             for is_eager in (True, False)
         }
+        self._is_cpu = np.array([it.environment.get("device") == "cpu" for it in headers])
+        self._replaced_ops = _numbered([tuple(sorted(it.impl)) for it in headers])
         self._repeat = np.array([it.repeat for it in headers])
         self._differences: dict[tuple[int, int], list[str]] = {}
 
@@ -99,7 +101,9 @@ class Trends:
             is_here = platforms == platform
             failure = np.maximum.accumulate(np.where(is_wrong & is_here, nights, -1))  # the latest up to each night
             has_calls_enough = ~cells["is_rare"][failure] | (self._repeat >= self._repeat[failure])
-            could_show_it = self._is_finished[nights, cells["part"]] & is_here & has_calls_enough
+            # On the CPU, another kernel in the failing one's place ends the failure, whatever the vector width.
+            is_replaced = self._is_cpu & self._is_cpu[failure] & (self._replaced_ops != self._replaced_ops[failure])
+            could_show_it = self._is_finished[nights, cells["part"]] & (is_here | is_replaced) & has_calls_enough
             is_open |= failure > np.maximum.accumulate(np.where(is_right & could_show_it, nights, -1))
         return np.flatnonzero(is_wrong | (is_right & ~is_open))
 

@@ -112,15 +112,13 @@ def test_torchair_gets_a_fresh_worker_for_another_hf32_setting(empty):
     """torchair cannot run here. A back end of its name stands in, and keeps its first compile's setting as it does."""
     backend = """
         import torch, torch_npu
-        from torch._dynamo.backends import registry
 
         first = []
 
+        @torch._dynamo.register_backend(name="npu")
         def keeps_hf32(graph, inputs):
             first.append(torch.npu.matmul.allow_hf32)
             return graph if first[0] == first[-1] else lambda *args: [it * 2 for it in graph(*args)]
-
-        registry._COMPILER_FNS["npu"], registry._BACKENDS["npu"] = keeps_hf32, None
     """
     empty.write("torchair_like.py", backend)
     empty.recorded("s.toml", JIT_THEN_PLAIN.replace("jit_compile", "hf32"))
