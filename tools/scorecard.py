@@ -15,7 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from support import ROOT, goldens, listed, print_table, replay
+from support import GOLDENS, ROOT, goldens, listed, print_table, replay
 
 import goldens as api
 from goldens.execution.tensors import from_array
@@ -75,7 +75,7 @@ def same(left, right):
     return all(torch.allclose(a, b, 0, 0, equal_nan=True) for a, b in zip(left, right))
 
 
-def through_replay(store, folder, ops):
+def through_replay(store, folder, ops, command=GOLDENS):
     """Each round replays every op, with its next kernel."""
     queues = {op: [(kind, name) for kind, table in TABLES.items() for name in table[short(op)]] for op in ops}
     verdicts = {}
@@ -88,7 +88,9 @@ def through_replay(store, folder, ops):
         (folder / "turn.py").write_text("\n".join(lines))
         flags = [f"--impl={op}={folder}/turn.py:{short(op)}" for op in chosen]
         names = [f"scorecard/{short(op)}*" for op in chosen]
-        for result in replay(store, folder / "run.jsonl", "--device=cpu", "--mode=eager", *flags, *names):
+        for result in replay(
+            store, folder / "run.jsonl", "--device=cpu", "--mode=eager", *flags, *names, command=command
+        ):
             verdicts[(result["case"], *chosen[result["op"]])] = result
     return verdicts
 

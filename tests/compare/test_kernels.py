@@ -37,7 +37,8 @@ for dtype in ("float32", "float16"):
 def verdicts(tmp_path_factory):
     workspace = Workspace(tmp_path_factory.mktemp("kernels"))
     workspace.recorded("scorecard.py", SUITE)
-    return through_replay(workspace.store, workspace.path, [f"torch.{op}" for op in FIVE])
+    command = [sys.executable, str(TESTS / "forking.py"), "goldens"]
+    return through_replay(workspace.store, workspace.path, [f"torch.{op}" for op in FIVE], command)
 
 
 def runs_of(verdicts, op, kind, name):

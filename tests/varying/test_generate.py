@@ -80,8 +80,10 @@ def test_its_cases_catch_reported_bugs_and_the_summary_names_the_trigger(generat
 
 def test_a_sequence_that_every_sample_has_sorted_stays_sorted(generated):
     checked = 0
-    for name in list(generated.listed("g/searchsorted.*"))[:120]:
-        tensors = goldens.load(name, store=generated.store)
+    names = list(generated.listed("g/searchsorted.*"))[:120]
+    generated.run("pack", *names, "-o", "sorted.goldens")  # a bundle's suite is much quicker to open
+    for name in names:
+        tensors = goldens.load(name, store=generated.path / "sorted.goldens")
         if "sorter" not in tensors and tensors["args[0]"].size > 1:
             sequence = tensors["args[0]"].astype("float64")
             assert not (sequence[..., 1:] < sequence[..., :-1]).any(), name
