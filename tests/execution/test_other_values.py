@@ -55,6 +55,12 @@ def test_keeping_one_input_of_two_fails(fresh):
     assert judged(case, capturing(torch.take, copies=[fresh])).status == "fail"
 
 
+def test_keeping_the_indices_of_a_batch_of_one_fails():
+    case = case_of("F.embedding", {"values": [[7, 2, 9]], "dtype": "int64"}, tensor([16, 4]))
+    assert judged(case, capturing(torch.nn.functional.embedding, copies=[0, 1])).status == "pass"
+    assert judged(case, capturing(torch.nn.functional.embedding, copies=[1])).status == "fail"
+
+
 def test_a_backward_that_keeps_its_first_incoming_gradient_fails():
     kept = {}
 

@@ -36,6 +36,7 @@ PAIRS = {
     "another result": (SORT, lambda x: (x.sort()[0], x.argsort().int()), lambda x: (x * 1, x.argsort().int())),
     "values behind a count": (SORT, lambda x: x.sort()[:1], lambda x: (x * 1,)),
     "values behind an alias": (NEG_IN_PLACE, lambda x: -x, lambda x: x * 2),
+    "values behind an unwritten alias": (case_of("Tensor.contiguous", tensor([64])), torch.clone, torch.zeros_like),
     "a copy behind an alias": (NEG_IN_PLACE, lambda x: x.neg_().clone(), lambda x: x.neg_() * 0),
 }
 

@@ -65,6 +65,29 @@ def test_a_repro_has_only_the_files_that_its_kernel_used(small):
     assert holding(SECRET, small.path / "bug") == [] and script(small.path / "bug") == 1
 
 
+def test_a_repro_follows_links_to_code_and_takes_no_hidden_link_nor_another_suites_data(small):
+    small.write("customer.txt", SECRET), small.write("config/production", SECRET)
+    small.write("common/tiles.py", "END = -1")
+    (small.path / ".env").symlink_to("config/production"), (small.path / "helper.py").symlink_to("common/tiles.py")
+    suite = """
+        from goldens import Case, uniform
+        def scaled(x):
+            return x * len(open("customer.txt").read())
+        CASES = [Case("scaled", scaled, [uniform(4, "float32", 1, 2)])]
+    """
+    small.recorded("other.py", suite)
+    kernel = "import helper\nopen('.env').read()\ndef kernel(x, dim): return x[:, : helper.END].sum(dim)"
+    small.replay(small.impl("torch.sum", kernel), code=1)
+    small.run("repro", CASE, "--run", "run.jsonl", "-o", "bug")
+    assert holding(SECRET, small.path / "bug") == [] and (small.path / "bug/helper.py").read_text() == "END = -1"
+
+
+def test_a_users_file_never_replaces_one_of_the_repros_own(small):
+    small.write("data.npz", "theirs")
+    small.replay(small.impl("torch.sum", "open('data.npz').read()\nkernel = torch.mean"), code=1)
+    assert "rename that file" in small.run("repro", CASE, "--run", "run.jsonl", "-o", "bug", code=2).text
+
+
 def test_a_repro_and_a_bundle_have_no_unused_helper_and_a_repro_no_values_around_a_view(empty):
     empty.suite("_scales.py", "SCALE = 2")
     empty.suite("_next_model.py", f"DESIGN = '{SECRET}'")
@@ -328,6 +351,15 @@ def test_record_notices_an_edit_to_an_extensions_op(empty):
     empty.run("record", "--check", "--import=ext")
     empty.write("ext.py", extension + "L.impl('neg', torch.sigmoid, 'CompositeImplicitAutograd')")
     assert "1 changed" in empty.run("record", "--check", "--import=ext", code=1).out
+
+
+def test_a_kernel_in_a_folder_with_a_librarys_name_is_the_users_code(small):
+    source = "END = int(open('end.txt').read())\ndef kernel(x, dim): return x[:, :END].sum(dim)"
+    small.write("triton/torch/k.py", source), small.write("end.txt", "64")
+    flags = "small/sum", "--impl=torch.sum=triton/torch/k.py:kernel"
+    small.replay(*flags)
+    small.write("end.txt", "32")
+    assert "end.txt has changed" in small.replay(*flags, "--resume", code=2).text
 
 
 def test_resume_refuses_after_a_data_file_changed_but_not_after_a_cache_did(small):

@@ -31,7 +31,8 @@ def fit(
         digest = _digest(*(arrays[it.name] for it in returned if it.name in arrays))
         failure = Failure("output", f"expected {wanted}; found {found}", digest=digest)
         return [failure], {name: it for name, it in arrays.items() if name in before and _has_outline(meta, name, it)}
-    failures = [it for pair in zip(meta.returned, returned) for it in _check_leaf(*pair, arrays, before)]
+    written = {it.name: before[it.name] for it in meta.tensors if it.name in before}
+    failures = [it for pair in zip(meta.returned, returned) for it in _check_leaf(*pair, arrays, written)]
     for tensor in meta.tensors:
         if tensor.name in arrays:
             failures += _check_outline(tensor, arrays)
@@ -44,8 +45,9 @@ def _has_outline(meta: GoldenMeta, name: str, array: Array) -> bool:
 
 
 def _check_leaf(
-    wanted: Returned, got: Returned, arrays: dict[str, Array], before: Mapping[str, Array]
+    wanted: Returned, got: Returned, arrays: dict[str, Array], written: Mapping[str, Array]
 ) -> Iterator[Failure]:
+    """`written` has the inputs that the call should write, as it found them."""
     name = wanted.name
     if wanted.kind != got.kind:
         digest = _digest(arrays.pop(name)) if name in arrays else ""
@@ -59,9 +61,10 @@ def _check_leaf(
         failure = Failure(name, f"should be {wanted.same_as} itself, but is another view of its memory", digest=_JUDGED)
     else:
         return
-    # The golden has no values for a result that should be an input. It has those of that input.
+    # The golden has no values for a result that should be an input. It has those of that input, if it is written.
     if (position := wanted.same_as) and _digest(arrays[name]) != _digest(arrays[position]):
-        if arrays[name].shape == arrays[position].shape and _digest(arrays[position]) == _digest(before[position]):
+        is_left_unwritten = position in written and _digest(arrays[position]) == _digest(written[position])
+        if is_left_unwritten and arrays[name].shape == arrays[position].shape:
             arrays[position] = arrays[name]
         else:
             failure.digest = _digest(arrays[name])

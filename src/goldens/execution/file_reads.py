@@ -15,10 +15,12 @@ from goldens.suites.imports import mentions_in
 INSTALLED = re.compile(r"/(site|dist)-packages/")
 STANDARD_LIBRARY = os.path.realpath(sysconfig.get_path("stdlib")) + "/"
 _GOLDENS = os.path.dirname(os.path.dirname(__file__)) + "/"
-# What these read is for their own ends, whoever called them.
-_MACHINERY = re.compile(r"^<frozen importlib|/(_dynamo|_inductor|triton|importlib)/|/(linecache|tempfile|shutil)\.py$")
+# What these modules read is for their own ends, whoever called them.
+_MACHINERY = re.compile(
+    r"(torch(_npu)?\._(dynamo|inductor)|triton|importlib|_frozen_importlib\w*|linecache|tempfile|shutil)(\.|$)"
+)
 # What these read, they read for their caller.
-_LIBRARIES = re.compile(r"^<|/(torch|torch_npu|torchgen|functorch|numpy|sympy|h5py|ml_dtypes|psutil)/")
+_LIBRARIES = re.compile(r"(torch|torch_npu|torchgen|functorch|numpy|sympy|h5py|ml_dtypes|psutil)(\.|$)")
 _SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm)|etc|run|usr/(lib|share|local/Ascend))/|.*\.(dist|egg)-info/")
 # Native libraries open these, and no hook hears that. So a file counts if the code spells its name.
 _READ_NATIVELY = (".h5", ".hdf5", ".safetensors", ".gguf", ".onnx", ".parquet", ".arrow", ".mat")
@@ -53,7 +55,7 @@ class FileReads:
 
     def _note(self, paths: set[str], path: object) -> None:
         if isinstance(path, (str, bytes, os.PathLike)) and _is_for_users_code(_caller_of_hook()):
-            real = os.path.realpath(os.fsdecode(path))
+            real = _resolved(os.fsdecode(path))
             paths.update([] if _SYSTEM.match(real) or is_standard(real) else [real])
 
     def scan(self, path: str, text: str | bytes) -> None:
@@ -74,7 +76,8 @@ class FileReads:
         for path, text in texts.items():
             self.scan(path, text)
         names, self._modules = sys.modules.keys() - self._modules, set(sys.modules)
-        files = (getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in names)
+        spaces = (getattr(sys.modules.get(name), "__dict__", {}) for name in names)
+        files = (it.get("__file__") for it in spaces if not _LIBRARIES.match(str(it.get("__name__"))))
         modules = {os.path.realpath(it) for it in files if isinstance(it, str) and _is_users_file(it)}
         paths = (self.read | modules) - self.written - set(map(os.path.realpath, texts))
         used = {it for it in paths if not INSTALLED.search(it) and os.path.isfile(it)}
@@ -86,8 +89,15 @@ class FileReads:
         return {path: fingerprints.of_dependency(path) for path in new}
 
 
+def _resolved(path: str) -> str:
+    """Return the real path. A hidden link, such as `.env`, keeps its name, by which a repro knows to leave it."""
+    given, real = os.path.abspath(path), os.path.realpath(path)
+    links = os.path.relpath(given, os.path.commonpath([given, real]))
+    return given if given != real and "/." in f"/{links}" and not INSTALLED.search(real) else real
+
+
 def _is_users_file(file: str) -> bool:
-    return not (INSTALLED.search(file) or _LIBRARIES.search(file) or is_standard(file) or file.startswith(_GOLDENS))
+    return not (INSTALLED.search(file) or is_standard(file) or file.startswith((_GOLDENS, "<")))
 
 
 def _caller_of_hook() -> FrameType | None:
@@ -99,10 +109,10 @@ def _caller_of_hook() -> FrameType | None:
 
 def _is_for_users_code(frame: FrameType | None) -> bool:
     while frame:
-        file = frame.f_code.co_filename
-        if _MACHINERY.search(file) or file.startswith(_GOLDENS):
+        file, module = frame.f_code.co_filename, str(frame.f_globals.get("__name__"))
+        if _MACHINERY.match(module) or file.startswith(_GOLDENS):
             return False
-        if not (_LIBRARIES.search(file) or is_standard(file)):
+        if not (_LIBRARIES.match(module) or file.startswith("<") or is_standard(file)):
             return True
         frame = frame.f_back
     return False

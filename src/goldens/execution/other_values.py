@@ -49,7 +49,8 @@ def _other_integers(values: Array, are_data: bool) -> Array:
     """Beside floats, integers are indices, lengths or masks, and only change their order. Sorted offsets stay."""
     flat = values.reshape(-1)
     is_sorted = values.dtype != bool and bool((flat[:-1] <= flat[1:]).all())
-    changed = np.array(values if is_sorted or not values.ndim else values[::-1], order="C")
+    flips = (np.flip(values, axis) for axis in range(0 if is_sorted else values.ndim))
+    changed = np.array(next((it for it in flips if (it != values).any()), values), order="C")
     if values.dtype == bool:
         return np.asarray(~changed) if are_data else changed
     if are_data or values.size == 1:

@@ -43,7 +43,8 @@ def _home_pattern(home: str) -> re.Pattern[str] | None:
 @cache
 def _secrets() -> list[str]:
     values = (value for name, value in os.environ.items() if _SECRET_NAME.search(name.upper()))
-    return sorted((it for it in values if len(it) >= _SHORTEST_SECRET and it[0] != "/"), key=len, reverse=True)
+    secrets = (it for it in values if len(it) >= _SHORTEST_SECRET and not (it[0] == "/" and os.path.exists(it)))
+    return sorted(secrets, key=len, reverse=True)
 
 
 def public_environment(environment: Mapping[str, str]) -> dict[str, str]:

@@ -1,9 +1,10 @@
 """The user's own files that a repro needs, and whether they are still those of the run."""
 
+import filecmp
 import os
 import re
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from goldens.errors import GoldensError
@@ -63,7 +64,7 @@ def _files_of_module(name: str, folder: Path, home: Path) -> Iterator[Path]:
         yield place / "__init__.py"
 
 
-def as_loaded(imported: set[Path], loaded: Iterable[Code], home: Path, is_complete: bool) -> set[Path]:
+def as_loaded(imported: set[Path], loaded: Collection[Code], home: Path, is_complete: bool) -> set[Path]:
     """Correct the files that import lines lead to, by what a run loaded from `home`.
 
     That adds data files, and code that came by other ways. If the run's list `is_complete`, what it lacks is dropped.
@@ -72,7 +73,9 @@ def as_loaded(imported: set[Path], loaded: Iterable[Code], home: Path, is_comple
     files = {Path(code.path) for code in own if code.kind not in ("package", "kernels", "output")}
     # Runs from before 1.2 name a package, and not its files.
     whole = [it.path for it in own if it.kind == "package" and Path(it.path, "__init__.py") not in files]
-    return files | {it for it in imported if not is_complete or any(map(it.is_relative_to, whole))}
+    real = {Path(code.path) for code in loaded}  # a link was loaded under its target's name
+    used = {it for it in imported if it.resolve() in real or any(map(it.is_relative_to, whole))}
+    return files | (used if is_complete else imported)
 
 
 def copy_files(files: Iterable[Path], home: Path, folder: Path) -> None:
@@ -81,5 +84,7 @@ def copy_files(files: Iterable[Path], home: Path, folder: Path) -> None:
         name = file.relative_to(home)
         is_private = any(part.startswith(".") for part in name.parts)
         if file.is_file() and not is_private and name.parts[0].partition(".")[0] not in _TAKEN:
+            if (folder / name).exists() and not filecmp.cmp(file, folder / name, shallow=False):
+                raise GoldensError(f"a repro has a {name} of its own, so it cannot hold {file}; rename that file")
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(file, folder / name)

@@ -71,19 +71,23 @@ def _copy_users_files(case: CaseData, target: Target, run: Run | None, is_as_run
             has_died = any(it.case == case.name and (it.excused or it.status) in _DEATHS for it in run.results())
             is_complete = is_as_run and bool(run.code) and not has_died and not run.incidents
             loaded = users_code.as_loaded(files, run.code, home, is_complete)
-            files = loaded - _of_other_kernels(run, target, loaded - files, files)
+            files = loaded - _of_other_code(run, case, target, loaded - files, files)
         kernel_files = {Path(it.source.path).resolve() for it in target.kernels.values()}
         users_code.copy_files(files - kernel_files, home, folder)
 
 
-def _of_other_kernels(run: Run, target: Target, loaded: set[Path], ours: set[Path]) -> set[Path]:
-    """Return those of the loaded files that a run's other kernels import or name, and this case's code does not."""
+def _of_other_code(run: Run, case: CaseData, target: Target, loaded: set[Path], ours: set[Path]) -> set[Path]:
+    """Return those of the loaded files that a run's other kernels or suites use, and this case's code does not name."""
     own_texts = [it.source.text for it in target.kernels.values()]
     kernels = {Path(where.rpartition(":")[0]).resolve() for where in run.header.impl.values()}
     kernels -= {Path(it.source.path).resolve() for it in target.kernels.values()}
     theirs = kernels.union(*(users_code.imported_files(_text_of([it]), it.parent) for it in kernels))
     their_text, our_text = _text_of(theirs), _text_of(ours) + "".join(own_texts)
-    return {it for it in loaded if it in theirs or (it.stem in their_text and it.stem not in our_text)}
+    own_suite = case.name.partition("/")[0] if case.uses_code else None
+    functions = (it for it in run.results() if is_function(it.op) and it.case.partition("/")[0] != own_suite)
+    of_suites = {Path(code.path) for result in functions for code in result.code}
+    unnamed = {it for it in loaded if it.stem not in our_text}
+    return (loaded & theirs) | {it for it in unnamed if it.stem in their_text or it in of_suites}
 
 
 def _text_of(files: Iterable[Path]) -> str:
