@@ -38,11 +38,11 @@ def main():
         # A case that does not record is `missing`, and counts as wrong.
         print(goldens("record", "--store", store, "--all", allow=ANY_EXIT), flush=True)
         eager, compiled = ("--device=cpu", "--mode=eager"), ("--device=cpu", "--mode=compiled")
-        found = replay(store, folder / "scalar.jsonl", *eager, env=SCALAR_KERNELS)
+        found = replay(store, folder / "scalar.jsonl", *eager, env=SCALAR_KERNELS, may_lack_goldens=True)
         wrong = wrong_among("scalar kernels", found)
         if options.compiled:
             names = random.Random(0).sample([case["case"] for case in listed(store)], options.compiled)
-            wrong_among("inductor", replay(store, folder / "compiled.jsonl", *compiled, *names))
+            wrong_among("inductor", replay(store, folder / "compiled.jsonl", *compiled, *names, may_lack_goldens=True))
     return int(not found or wrong > MOST_WRONG * len(found))
 
 

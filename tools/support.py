@@ -10,6 +10,7 @@ ROOT = Path(__file__).resolve().parents[1]
 STORE = ROOT / "golden_store"
 GOLDENS = [sys.executable, "-m", "goldens"]
 ANY_EXIT = (0, 1, 2)
+UNCHECKED = ("missing", "stale", "corrupt")
 SCALAR_KERNELS = {"ATEN_CPU_CAPABILITY": "default"}
 
 
@@ -27,12 +28,18 @@ def results(run_file):
         return [line for line in map(json.loads, file) if line["type"] == "result"]
 
 
-def replay(store, run_file, *arguments, env=None, command=GOLDENS):
-    """Replay, and give the results. Only an unfinished run ends the script, since one blind case makes the exit 2."""
+def replay(store, run_file, *arguments, env=None, command=GOLDENS, may_lack_goldens=False):
+    """Replay, and give the results. An unfinished run ends the script, and so does a case with no usable golden.
+
+    The exit status cannot tell, since one blind case makes it 2.
+    """
     shown = goldens("replay", "--store", store, "--out", run_file, *arguments, allow=ANY_EXIT, env=env, command=command)
     if not Path(run_file).exists() or json.loads(Path(run_file).read_bytes().splitlines()[-1])["type"] != "footer":
         sys.exit(f"replaying {store} with {' '.join(map(str, arguments[:20]))} did not finish\n{shown[-4000:]}")
-    return results(run_file)
+    found = results(run_file)
+    if not may_lack_goldens and (lacking := [it["case"] for it in found if it["status"] in UNCHECKED]):
+        sys.exit(f"{len(lacking)} cases of {store} have no usable golden, such as {lacking[0]}")
+    return found
 
 
 def listed(store, *arguments):
