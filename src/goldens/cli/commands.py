@@ -419,7 +419,7 @@ def generate(args: Namespace) -> int:
     from goldens.mutation.generate.covered import summary_lines
     from goldens.workflows.generate import generate
 
-    flags = _pick_arguments(args, "suite force selects limit seed imports timeout jobs")
+    flags = _pick_arguments(args, "suite force selects without limit seed imports timeout jobs")
     with show_progress() as progress:
         generated = generate(_open_store(args), ops=args.op, dtype_names=args.dtype, progress=progress, **flags)
     _print(summary_lines(generated.covered, args.all))

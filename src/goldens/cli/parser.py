@@ -327,6 +327,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         *(*_STORE, *_NEW_SUITE, _OP),
         _repeated("--from", "SELECT", "vary these cases of the store, instead of OpInfo's samples", dest="selects"),
         _repeated("--dtype", "NAME", "make cases of this dtype; default: every dtype that the op takes"),
+        _repeated("--without", "KIND", "make no such cases: gradients, model-sizes, far-offsets, errors or neighbours"),
         _number("--limit", "N", options.GENERATE_LIMIT, "the most cases for each op"),
         _number("--seed", "N", 0, "the random seed; another seed gives other cases"),
         _number("--timeout", "SECONDS", options.GENERATE_TIMEOUT, "the time limit for trying each varied call"),

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from goldens.errors import GoldensError
 from goldens.model.case import CaseData
+from goldens.model.traits import with_neighbours
 
 # The fixed cost of one eager case, and of one compiled case. Each is the number of input bytes that takes as long.
 _CASE_COST = 1 << 20
@@ -29,7 +30,7 @@ def take_shard(cases: Sequence[CaseData], modes: Sequence[str], shard: tuple[int
     This is longest-processing-time-first scheduling (R. L. Graham, "Bounds on Multiprocessing Timing Anomalies", 1969).
     The cases are taken from the most costly to the least, and each goes to the shard with the lowest total so far. The
     cost of a case is its input bytes plus a fixed cost, summed over ``modes``. If one mode is dynamic, all the cases of
-    an op stay together, because they share one compilation.
+    an op stay together, because they share one compilation. A case also stays with its neighbours.
 
     Raises ``GoldensError`` if the shard would be empty.
     """
@@ -37,9 +38,11 @@ def take_shard(cases: Sequence[CaseData], modes: Sequence[str], shard: tuple[int
     if count == 1:
         return list(cases)
 
+    first_of_chain = {case.name: chain[0].name for chain in with_neighbours(cases) for case in chain}
+
     def group_of(case: CaseData) -> str:
         """Return the key of the group of cases that must stay in one shard with ``case``."""
-        return case.op if "dynamic" in modes else case.name
+        return case.op if "dynamic" in modes else first_of_chain[case.name]
 
     costs: dict[str, int] = defaultdict(int)
     for case in cases:

@@ -32,6 +32,7 @@ from goldens.model.tasks import (
     DryRunTask,
     EvaluateTask,
     NamesTask,
+    PlainRunTask,
     Question,
     Recorded,
     RecordTask,
@@ -96,6 +97,7 @@ class Executor:
             from goldens.execution.base.compiling import check_backend
 
             check_backend(setup.backend)
+        self._on_preparing = on_preparing
         self._record: Callable[[RecordTask], Recorded] | None = None
 
     def _load_user_code(self, setup: Setup) -> None:
@@ -147,9 +149,13 @@ class Executor:
     def _run_other_task(self, task: EvaluateTask | RecordTask | Question) -> Answer:
         """Run any task other than a replay. If it raises, return ``Refused`` with a message for the user."""
         from goldens.execution.record import batch_check, dry_run, recorder
-        from goldens.execution.sources import python_suite, samples, signatures
+        from goldens.execution.sources import opinfo, python_suite, samples, signatures
 
         try:
+            if isinstance(task, (NamesTask, SamplesTask)):
+                self._on_preparing(False)  # loading OpInfo takes longer than the task's own time limit may be
+                opinfo.entries()
+                self._on_preparing(True)
             match task:
                 case EvaluateTask():
                     files, evaluated = self._file_reads, python_suite.evaluate(task)
@@ -158,6 +164,8 @@ class Executor:
                     return evaluated
                 case DryRunTask():
                     return dry_run.try_call(task)
+                case PlainRunTask():
+                    return dry_run.run_plainly(task)
                 case CheckTask():
                     return dry_run.check_can_record(task)
                 case BatchTask():

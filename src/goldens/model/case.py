@@ -24,6 +24,7 @@ from goldens.model.program import UNKNOWN_VALUE, Program, check_program
 from goldens.model.values import Json, TensorSpec, tensor_nodes
 
 NO_NPU_OPTIONS = NpuOptions()
+GRAD_LAYOUTS = ("permuted", "padded", "expanded")  # inputs.gradient_in_layout defines them
 
 
 class GivenResult(msgspec.Struct, forbid_unknown_fields=True):
@@ -51,6 +52,7 @@ class Call(msgspec.Struct, omit_defaults=True, forbid_unknown_fields=True):
     programs: dict[str, Program] = {}  # the programs that `op`, `reference` and `compare` name
     given: tuple[GivenResult, ...] = ()  # every result of the call, if its reference is "given"
     compare: str | None = None  # the function or program that puts the result into the form in which it is judged
+    grad_layout: str | None = None  # one of GRAD_LAYOUTS, for the incoming gradients; None for contiguous
 
     def uses_code(self) -> bool:
         """Return whether the op, the reference or ``compare`` is a user's function."""

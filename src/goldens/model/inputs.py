@@ -17,7 +17,7 @@ from goldens.arrays.content import Array, fast_digest
 from goldens.errors import Corrupt, Stale
 from goldens.model.case import Call
 from goldens.model.golden import InputState
-from goldens.model.values import GENERATOR_VERSION, RECIPE_KINDS, TensorSpec, decode_number
+from goldens.model.values import GENERATOR_VERSION, RECIPE_KINDS, TensorSpec, contiguous_strides, decode_number
 
 ReadStored = Callable[[str], Array]  # reads a stored tensor, given its content digest
 
@@ -83,6 +83,26 @@ def upstream_gradient(shape: tuple[int, ...], dtype: str, index: int, seed: int)
     """
     key = json.dumps(["upstream", index, shape, dtype, seed])
     return recipes.generate("uniform", [-1.0, 1.0], math.prod(shape), dtype, key).reshape(shape)
+
+
+def gradient_in_layout(values: Array, layout: str | None) -> tuple[Array, tuple[int, ...]]:
+    """Return a new contiguous buffer, and the strides with which to view it, for an incoming gradient of ``values``.
+
+    ``layout`` is the case's ``grad_layout``, or None for a contiguous gradient:
+
+    - "permuted" stores the axes in reverse order, as the backward of a transpose does.
+    - "padded" leaves a gap after each row, as the backward of ``cat`` does. A vector has a gap after each element.
+    - "expanded" has only the first value and strides of 0, as the backward of ``sum`` does.
+    """
+    if layout == "permuted":
+        return values.T.copy(), contiguous_strides(values.shape[::-1])[::-1]
+    if layout == "expanded":
+        return values.reshape(-1)[:1].copy(), (0,) * values.ndim
+    if layout == "padded" and values.ndim:
+        rows = values if values.ndim > 1 else values[:, None]
+        base = np.concatenate([rows, rows[::-1]], axis=-1)
+        return np.ascontiguousarray(base), contiguous_strides(base.shape)[: values.ndim]
+    return values.copy(), contiguous_strides(values.shape)
 
 
 def _stream_key(spec: TensorSpec, position: str, seed: int) -> str:

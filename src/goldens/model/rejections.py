@@ -15,5 +15,7 @@ UNINFORMATIVE = "blind"  # its golden would be uninformative: wrong results woul
 DEPENDS_ON_LAYOUT = "the CPU's result depends on the layout"
 OVERREADS = "the CPU reads past its input"
 CPU_FAILS = "the CPU fails its golden"  # the CPU's own result is outside the budget
+KERNELS_DIFFER = "torch's CPU kernels disagree"  # the plain kernels raise, or give another result
 
+ANY_EXCEPTION = "Exception"  # the `raises` of a generated call that must be refused; torch documents no class
 NEED_WORKER_RESTART = (CRASHES, TOO_SLOW)  # after these, the worker process must be restarted

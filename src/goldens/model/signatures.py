@@ -16,6 +16,12 @@ class Parameter(msgspec.Struct, frozen=True):
     name: str
     kind: Kind
     is_keyword_only: bool = False
+    is_list: bool = False  # it takes a list of values of its kind
+    length: int = 0  # of that list, if the schema gives one
+    takes_none: bool = False
+    has_default: bool = False
+    default: int | None = None  # the default, if that is an integer
+    is_written: bool = False  # the schema says that the op changes this tensor
 
 
 class Signature(msgspec.Struct, tag=True):

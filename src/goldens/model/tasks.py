@@ -107,6 +107,14 @@ class Setup(msgspec.Struct, frozen=True):
     timed: bool = False  # whether to time each call
 
 
+class ArrayBytes(msgspec.Struct, array_like=True):
+    """An array in a message: its dtype, its shape, and its elements in row-major order."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    data: bytes
+
+
 class EvaluateTask(msgspec.Struct, tag=True):
     """Run a Python suite's file to get its cases as data. The answer is ``Evaluated``."""
 
@@ -140,6 +148,11 @@ class DryRunTask(RecordTask, tag=True):
 
     checks_golden: bool  # also compute its golden, and check that the call would make a sound case
     max_elements: int  # the size limit for each tensor that the call makes
+    plain_results: dict[str, ArrayBytes] | None = None  # from a ``PlainRunTask``; they must pass the golden
+
+
+class PlainRunTask(RecordTask, tag=True):
+    """Make a call with torch's plainest CPU kernels. The answer is ``DryRunResult``, with its ``arrays``."""
 
 
 class CheckTask(RecordTask, tag=True):
@@ -171,7 +184,7 @@ class SamplesTask(msgspec.Struct, tag=True):
     name: str  # the op's name in OpInfo
 
 
-Question: TypeAlias = DryRunTask | CheckTask | BatchTask | SignatureTask | NamesTask | SamplesTask
+Question: TypeAlias = DryRunTask | PlainRunTask | CheckTask | BatchTask | SignatureTask | NamesTask | SamplesTask
 Task: TypeAlias = EvaluateTask | RecordTask | ReplayTask | Question
 
 
@@ -231,12 +244,15 @@ class DryRunResult(msgspec.Struct, tag=True):
     kind: str = ""
     reason: str = ""
     results: list[tuple[str, tuple[int, ...]]] = []  # the dtype and the shape of each tensor that it returned
+    digest: str = ""  # of its results and of the inputs that it changed, to tell whether two calls did the same
+    arrays: dict[str, ArrayBytes] = {}  # for a ``PlainRunTask``: its results and its final inputs, by name
 
 
 class MatchedNames(msgspec.Struct, tag=True):
     """The answer to a ``NamesTask``."""
 
     names: dict[str, list[str]]  # the names of the matching ops, by pattern
+    with_schema: dict[str, list[str]]  # for a pattern that matches none: the ops of torch's dispatcher that it matches
     known: list[str]  # all the names in OpInfo, for suggesting one if a pattern matches nothing
 
 

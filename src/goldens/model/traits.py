@@ -3,7 +3,7 @@
 A trait is a short property of a case: its dtype, its memory layout, its NPU format, or what ``generate`` varied in it.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from goldens.model.case import CaseData
 from goldens.model.results import Result, Status
@@ -13,6 +13,19 @@ GENERATED_TAG = "generated"  # marks a case from `generate`, whose other tags sa
 # Marks a case that was collected automatically. If its golden is uninformative, the case is skipped, and the skip does
 # not make the run exit with 2.
 SKIP_IF_UNINFORMATIVE_TAG = "skip-if-blind"
+# Marks a generated call that must raise. It is skipped in the compiled modes, since a compiler may leave out a check.
+EAGER_ONLY_TAG = "eager-only"
+NEIGHBOUR_TAG = "neighbour"  # marks a case that must run straight after the case before it, in the same process
+
+
+def with_neighbours(cases: Iterable[CaseData]) -> list[list[CaseData]]:
+    """Split ``cases`` into lists, in order. Each list has one case, and then the neighbours that follow it."""
+    chains: list[list[CaseData]] = []
+    for case in cases:
+        if not chains or NEIGHBOUR_TAG not in case.tags:
+            chains.append([])
+        chains[-1].append(case)
+    return chains
 
 
 def new_result(

@@ -42,6 +42,7 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     conj: bool = False  # torch's lazy conjugate bit is set
     neg: bool = False  # torch's lazy negative bit is set
     names: tuple[str, ...] = ()  # the names of its dimensions, which are not hashed
+    far_stride: int = 0  # if set, a replay uses this in place of the stride of the outermost axis
 
     @property
     def base_bytes(self) -> int:
@@ -52,6 +53,11 @@ class TensorSpec(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
     def is_whole_base(self) -> bool:
         """Whether the tensor is the whole buffer, with the same shape and contiguous strides."""
         return self.shape == self.base and self.offset == 0 and self.strides == contiguous_strides(self.base)
+
+    @property
+    def outermost_axis(self) -> int:
+        """The axis with the largest stride, among those of a size above 1 if there are any."""
+        return max(range(len(self.shape)), key=lambda axis: (self.shape[axis] > 1, self.strides[axis]))
 
     def encode(self) -> Json:
         """Return the tensor in the JSON form of an argument."""

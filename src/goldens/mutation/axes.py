@@ -16,6 +16,7 @@ import numpy as np
 
 from goldens.arrays.content import Array
 from goldens.model.signatures import Parameter
+from goldens.model.tasks import DryRunResult
 from goldens.mutation import constraints
 from goldens.mutation.mutable_call import Key, MutableCall, Place, position_of
 from goldens.mutation.operand import Operand
@@ -24,6 +25,9 @@ from goldens.mutation.parameters import is_axis_parameter
 _MAX_SEARCHED_GROUP_SIZE = 3  # for larger groups, only a few likely sets are tried
 _MAX_COMBINATIONS = 48  # that are tried for each number of members
 _MAX_DOUBLED_SIZE = 64  # an axis is probed at twice its size up to here, and at half its size above
+_UNUSUAL_SIZE = 43  # no sample has an axis of this size
+
+DryRun = Callable[[MutableCall], DryRunResult]
 
 
 class SizeRef(NamedTuple):
@@ -33,7 +37,7 @@ class SizeRef(NamedTuple):
     axis: int | None = None
 
 
-AxisGroup = tuple[SizeRef, ...]  # the first member is a tensor's axis, not an integer argument
+AxisGroup = tuple[SizeRef, ...]  # tensors' axes come first. A group with none is a *count*, such as `k` or a size.
 
 
 def size_of(call: MutableCall, group: AxisGroup) -> int:
@@ -84,6 +88,8 @@ def _remapped_index(index: Operand, kept: Array) -> Operand:
 def label_of(call: MutableCall, group: AxisGroup) -> str:
     """Return a name for ``group`` after its first member, such as ``args[0].shape[-1]``."""
     place, axis = group[0]
+    if axis is None:
+        return position_of(place)
     is_last = axis == len(call.operands[place].shape) - 1
     return f"{position_of(place)}.shape[{-1 if is_last else axis}]"
 
@@ -106,6 +112,23 @@ def find_groups(
         if constraints.may_resize(call, size) and any(ref.axis is not None for ref in refs):
             groups += [group for group in _partition(refs, can_resize) if group[0].axis is not None]
     return groups
+
+
+def find_counts(
+    call: MutableCall, parameters: Mapping[Key, Parameter], groups: list[AxisGroup], dry_run: DryRun
+) -> list[AxisGroup]:
+    """Return a group for each integer argument that gives the size of a result's axis, such as ``num_classes``.
+
+    Integers that are in one of ``groups`` are left out. ``dry_run`` makes a changed call on the CPU.
+    """
+    grouped = {ref for group in groups for ref in group}
+    counts: list[AxisGroup] = []
+    for size, refs in size_refs_by_size(call, parameters).items():
+        for ref in refs if size > 0 and constraints.may_resize(call, size) else ():
+            if ref.axis is None and ref not in grouped:
+                results = dry_run(resized(call, (ref,), _UNUSUAL_SIZE)).results
+                counts += [(ref,)] * any(_UNUSUAL_SIZE in shape for _, shape in results)
+    return counts
 
 
 def size_refs_by_size(call: MutableCall, parameters: Mapping[Key, Parameter]) -> dict[int, list[SizeRef]]:

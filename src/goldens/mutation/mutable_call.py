@@ -61,6 +61,7 @@ class MutableCall:
     given: Mapping[str, Array] = field(default_factory=dict)  # the stored arrays of supplied values, by digest
     compare: str | Program | None = None  # the name of a function, or a program, that gives the form that is judged
     batch: BatchAxes | None = None
+    grad_layout: str | None = None  # the layout of the incoming gradients
 
     @cached_property
     def leaves(self) -> dict[Place, Any]:
@@ -116,7 +117,7 @@ class MutableCall:
 
         serialized = {key: _serialize(value, (key,), serialize_operand) for key, value in self.arguments.items()}
         stored |= self.given
-        npu = self.npu
+        npu, grad = self.npu, [position for position in self.grad if position in by_position]
         fields = {
             **(serialize_program(self.program) if self.program else {"op": self.op}),
             "args": [value for key, value in serialized.items() if isinstance(key, int)],
@@ -125,7 +126,8 @@ class MutableCall:
             "compare": serialize_program(self.compare) if isinstance(self.compare, Program) else self.compare,
             "batch": self.batch and {"args": list(self.batch.args), "results": list(self.batch.results)},
             "raises": self.raises,
-            "grad": [position for position in self.grad if position in by_position],
+            "grad": grad,
+            "grad_layout": grad and self.grad_layout,
             "npu": {
                 key: option
                 for key in ("format", "jit_compile", "hf32", "soc")
@@ -268,7 +270,9 @@ def mutable_call_of(case: CaseData, read_stored: ReadStored) -> MutableCall:
     for position, spec in specs.items():
         owner = owner_of(position, spec)
         is_same_view = owner != position and _view_of(spec) == _view_of(specs[owner])
-        options: CaseDict = {flag: True for flag in ("host", "conj", "neg") if getattr(spec, flag)}
+        options: CaseDict = {
+            key: value for key in ("host", "conj", "neg", "far_stride") if (value := getattr(spec, key))
+        }
         operands[position] = Operand(
             spec.dtype,
             spec.shape,
@@ -285,9 +289,10 @@ def mutable_call_of(case: CaseData, read_stored: ReadStored) -> MutableCall:
     }
     program, reference = call.programs.get(call.op), _reference_of(call)
     compare = call.programs.get(call.compare or "", call.compare)
-    return MutableCall(
+    mutable = MutableCall(
         call.op, arguments, program, reference, call.raises, call.grad, case.npu, stored_results, compare, case.batch
     )
+    return replace(mutable, grad_layout=call.grad_layout)
 
 
 def _view_of(spec: TensorSpec) -> tuple[Any, ...]:

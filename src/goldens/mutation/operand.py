@@ -49,9 +49,9 @@ class Operand:
     fill: Recipe | Array | None = None  # the values; None means the default recipe
     value_range: tuple[float, float] = (-1.0, 1.0)  # the lowest and highest value of the default recipe
     structure: str = ""  # a key of STRUCTURES, such as "symmetric", which is imposed on the values
-    is_index: bool = False  # an index or a mask: it keeps its dtype when the call's data is cast
+    is_index: bool = False  # an index, a mask or a count of steps: it keeps its dtype when the call's data is cast
     is_fixed: bool = False  # only its layout may change
-    is_unchecked: bool = False  # the CPU does not check this index, so it must not exceed the sample's values
+    is_unchecked: bool = False  # the CPU does not check that the values are valid, so they stay in the sample's range
     same_as: str = ""  # the position of another operand that is exactly the same view of the same storage
     shares_with: str = ""  # the position of the operand that owns the storage, if this is a different view of it
     options: Mapping[str, Any] = field(default_factory=dict)  # the tensor's other case-file keys, such as `host`
@@ -59,7 +59,7 @@ class Operand:
     @property
     def is_integer_index(self) -> bool:
         """Whether the values are indices, which may point into another operand. A bool mask does not count."""
-        return self.is_index and self.dtype != "bool"
+        return self.is_index and self.dtype != "bool" and not dtypes.is_inexact(self.dtype)
 
     @property
     def numel(self) -> int:
@@ -86,13 +86,15 @@ class Operand:
 
         Literal values are taken at the indices ``kept`` along that axis. Without ``kept``, the first values are taken,
         and repeated if there are too few. If the axis was empty, or the result would be very large, literal values are
-        replaced by the default recipe.
+        replaced by the default recipe. A recipe loses the planted values that no longer fit.
         """
         fill, shape = self.fill, (*self.shape[:axis], size, *self.shape[axis + 1 :])
         if isinstance(fill, np.ndarray):
             indices = np.arange(size) if kept is None else kept
             can_repeat = self.shape[axis] and math.prod(shape) <= max(self.numel, _MAX_REPEATED_ELEMENTS)
             fill = fill.take(indices % self.shape[axis], axis) if can_repeat else None
+        elif fill:
+            fill = replace(fill, planted=tuple(pair for pair in fill.planted if pair[0] < math.prod(shape)))
         return replace(self, shape=shape, fill=fill)
 
     def reshaped(self, shape: Shape) -> "Operand":

@@ -13,6 +13,16 @@ from goldens.mutation.operand import Operand
 
 _AXIS_PARAMETER_NAME = re.compile(r"(\w+_)?(dims?|axis|axes)\d?|source|destination|dimension")
 
+# The values that torch documents for parameters of these names, although kernels seldom check them. Each entry has the
+# lowest and the highest valid value, and some values that are common in models.
+_DOCUMENTED_RANGES: dict[str, tuple[float, float, tuple[float, ...]]] = {
+    "dropout|dropout_p|label_smoothing": (0, 1, (0.1, 0.2)),
+    "momentum|dampening": (0, 1, (0.9, 0.1)),
+    "beta1|beta2": (0, 0.9999, (0.9, 0.999, 0.95)),
+    "eps|epsilon": (0, 10, (1e-5, 1e-6, 1e-8, 1e-3)),
+    "lr|lr_decay|weight_decay": (0, 10, (0.01, 0.1, 0.001)),
+}
+
 
 def _fits(parameter: Parameter, value: Any) -> bool:
     """Return whether ``value`` could be passed for ``parameter``. This only tells tensors, ints and bools apart."""
@@ -53,3 +63,21 @@ def parameters_of(call: MutableCall, signature: Signature) -> dict[Key, Paramete
 def is_axis_parameter(parameter: Parameter) -> bool:
     """Return whether the parameter's name, such as ``dim`` or ``start_dim``, shows that it takes axis numbers."""
     return bool(_AXIS_PARAMETER_NAME.fullmatch(parameter.name))
+
+
+def _documented_range(parameter: Parameter) -> tuple[float, float, tuple[float, ...]] | None:
+    return next((entry for names, entry in _DOCUMENTED_RANGES.items() if parameter.name in names.split("|")), None)
+
+
+def is_in_documented_range(parameter: Parameter, value: Any) -> bool:
+    """Return False if ``value`` is a number that torch rules out for ``parameter``, such as a probability above 1."""
+    documented = _documented_range(parameter)
+    if not documented or not isinstance(value, (int, float, complex)):
+        return True
+    return not isinstance(value, complex) and documented[0] <= value <= documented[1]
+
+
+def common_values(parameter: Parameter) -> tuple[float, ...]:
+    """Return the values that models commonly pass for ``parameter``, such as 1e-5 for ``eps``. There may be none."""
+    documented = _documented_range(parameter)
+    return documented[2] if documented else ()

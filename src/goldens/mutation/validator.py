@@ -5,6 +5,7 @@ because an invalid call may crash it. It gives a ``DryRunResult``, whose ``kind`
 otherwise a rejection reason from ``goldens.model.rejections``.
 """
 
+import copy
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,8 +15,19 @@ from goldens.model import rejections
 from goldens.model.case import CaseData
 from goldens.model.ops import is_function_or_program
 from goldens.model.signatures import Signature
-from goldens.model.tasks import Blob, Died, DryRunResult, DryRunTask, Refused, SignatureTask, Source
+from goldens.model.tasks import (
+    Answer,
+    Blob,
+    Died,
+    DryRunResult,
+    DryRunTask,
+    PlainRunTask,
+    Refused,
+    SignatureTask,
+    Source,
+)
 from goldens.model.values import CaseDict
+from goldens.mutation import constraints
 from goldens.mutation.mutable_call import MutableCall
 from goldens.store.golden_file import write_input
 from goldens.store.store import input_file
@@ -49,15 +61,24 @@ def serialize_call(call: MutableCall) -> SerializedCase:
 class Validator:
     """Runs calls on the CPU to see whether they are valid, and caches the answers."""
 
-    def __init__(self, client: WorkerClient, code: Source | None, max_elements: int) -> None:
+    def __init__(
+        self, client: WorkerClient, code: Source | None, max_elements: int, plain_client: WorkerClient | None = None
+    ) -> None:
         """Send the dry runs to the worker of ``client``.
 
         ``code`` is the Python suite that defines any functions that the calls use. A call that takes or makes a tensor
-        of more than ``max_elements`` is rejected.
+        of more than ``max_elements`` is rejected. ``plain_client`` is a worker that runs ATen's scalar kernels. If it
+        is given, ``validate`` rejects a call on which the two workers disagree.
         """
-        self._client, self._code, self._max_elements = client, code, max_elements
+        self._client, self._code, self._max_elements, self._plain_client = client, code, max_elements, plain_client
         self._signatures: dict[str, Signature] = {}
         self._dry_runs: WeakKeyDictionary[MutableCall, DryRunResult] = WeakKeyDictionary()
+
+    def with_limit(self, max_elements: int) -> "Validator":
+        """Return a validator like this one, with another limit on the size of a tensor."""
+        other = copy.copy(self)
+        other._max_elements, other._dry_runs = max_elements, WeakKeyDictionary()
+        return other
 
     def signature(self, op: str) -> Signature:
         """Return the signature of ``op``. It is empty for a Python function, a program, or an op that the CPU lacks."""
@@ -97,11 +118,23 @@ class Validator:
         except GoldensError as error:
             return DryRunResult(rejections.RAISES_ON_CPU, str(error)), None
         code = self._code if serialized.case.uses_code else None
-        answer = self._client.ask(DryRunTask(serialized.case, serialized.blobs, code, full_check, self._max_elements))
-        if isinstance(answer, Died):
-            kind = rejections.CRASHES if answer.status == "crash" else rejections.TOO_SLOW
-            return DryRunResult(kind, answer.message), None
-        if isinstance(answer, Refused):
-            return DryRunResult(rejections.UNRECORDABLE, answer.message), None
-        assert isinstance(answer, DryRunResult)
-        return answer, None if answer.kind else serialized
+        case, blobs, plain_results = serialized.case, serialized.blobs, None
+        if full_check and self._plain_client and not constraints.has_given_results(call):
+            plain = _outcome_of(self._plain_client.ask(PlainRunTask(case, blobs, code)))
+            if plain.kind != (rejections.RAISES_ON_CPU if call.raises else ""):
+                kind = rejections.KERNELS_DIFFER if plain.kind in ("", rejections.RAISES_ON_CPU) else plain.kind
+                return DryRunResult(kind, f"with the plain kernels: {plain.reason or 'it does not raise'}"), None
+            plain_results = None if call.raises else plain.arrays
+        task = DryRunTask(case, blobs, code, full_check, self._max_elements, plain_results)
+        outcome = _outcome_of(self._client.ask(task))
+        return outcome, None if outcome.kind else serialized
+
+
+def _outcome_of(answer: Answer) -> DryRunResult:
+    """Return a worker's ``answer`` to a dry run. A crash, a timeout and a refusal become rejections."""
+    if isinstance(answer, Died):
+        return DryRunResult(rejections.CRASHES if answer.status == "crash" else rejections.TOO_SLOW, answer.message)
+    if isinstance(answer, Refused):
+        return DryRunResult(rejections.UNRECORDABLE, answer.message)
+    assert isinstance(answer, DryRunResult)
+    return answer

@@ -38,6 +38,8 @@ class Case:
         raises: The exception class that the call must raise, or its name.
         grad: The inputs whose gradients are also recorded and judged. True means every floating-point input except
             ``out``. A list holds argument numbers and keywords.
+        grad_layout: The layout of the gradients that the backward pass receives: ``"permuted"``, ``"padded"`` or
+            ``"expanded"``. By default they are contiguous.
         seed: Another seed gives other values for every recipe of the case.
         tags: Names by which ``--tag`` selects the case. A case tagged ``huge`` runs only when that tag or its full name
             is given.
@@ -54,6 +56,7 @@ class Case:
     batch: Mapping[str, Sequence[int | str]] | None = None
     raises: str | type[BaseException] | None = None
     grad: bool | Sequence[int | str] = False
+    grad_layout: str | None = None
     seed: int = 0
     tags: Sequence[str] = ()
     npu: Mapping[str, Any] | None = None

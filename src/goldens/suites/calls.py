@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from goldens.arrays import dtypes
 from goldens.errors import GoldensError, check_keys, suggestion_for
 from goldens.model import ops
-from goldens.model.case import NO_NPU_OPTIONS, Call, CaseData, make_case
+from goldens.model.case import GRAD_LAYOUTS, NO_NPU_OPTIONS, Call, CaseData, make_case
 from goldens.model.modules import parse_module
 from goldens.model.npu import parse_options
 from goldens.model.program import ARG, RESULT, Program
@@ -37,6 +37,7 @@ CASE_KEYS = (
     "batch",
     "raises",
     "grad",
+    "grad_layout",
     "seed",
     "tags",
     "npu",
@@ -81,7 +82,12 @@ def parse_case(suite: str, name: str, fields: Mapping[str, Any], function_names:
         programs=programs,
         given=given or (),
         compare=_parse_compare(fields.get("compare"), function_names, programs),
+        grad_layout=fields.get("grad_layout"),
     )
+    if call.grad_layout is not None:
+        check_keys([str(call.grad_layout)], GRAD_LAYOUTS, "grad_layout")
+        if not call.grad:
+            raise GoldensError("grad_layout is the layout of the incoming gradients, so it needs grad = true")
     if call.given and (call.raises or call.grad):
         raise GoldensError("given values are all that the call returns, so it can have neither raises nor grad")
     if call.compare:
@@ -89,6 +95,8 @@ def parse_case(suite: str, name: str, fields: Mapping[str, Any], function_names:
     batch = parse_batch(fields["batch"], tensors) if "batch" in fields else None
     if batch and call.raises:
         raise GoldensError("a call that raises has no rows to compare; remove batch, or raises")
+    if batch and any("far_stride" in tensors[position] for position in batch.args):
+        raise GoldensError("the rows of a tensor with far_stride cannot be rearranged; remove batch, or far_stride")
     npu = parse_options(fields["npu"]) if "npu" in fields else NO_NPU_OPTIONS
     npu = replace(npu, formats=formats) if formats else npu
     module = parse_module(fields["module"]) if "module" in fields else None
@@ -136,6 +144,8 @@ def _check_sharing(tensors: Mapping[str, dict[str, Json]]) -> None:
         owner = node["source"]["shares"]
         if owner not in owners:
             raise GoldensError(f"{position} shares the storage of '{owner}'; {suggestion_for(str(owner), owners)}")
+        if "far_stride" in node or "far_stride" in tensors[owner]:
+            raise GoldensError(f"{position} shares {owner}'s storage, so neither can have far_stride")
         if any(node.get(key) != tensors[owner].get(key) for key in ("base", "dtype", "host", "format")):
             raise GoldensError(
                 f"{position} shares {owner}'s storage, so it needs the same shape, dtype, host and format"

@@ -23,7 +23,9 @@ SOURCES = (*RECIPE_KINDS, "values", "data", "stored", "shares")
 TENSOR_KEYS = (
     *SOURCES,
     *("shape", "dtype", "seed", "put", "slice", "permute", "expand", "view", "names", "host", "conj", "neg", "format"),
+    "far_stride",
 )
+_MAX_FAR_ROWS = 1024  # each row of a tensor with a far stride is copied to the device by itself
 _MAX_RANK = 32  # the most axes that HDF5 and NumPy 1 allow
 
 View = tuple[tuple[int, ...], tuple[int, ...], int]  # the shape, the strides and the offset, counted in elements
@@ -55,7 +57,32 @@ def parse_tensor(table: Mapping[str, Any]) -> TensorSpec:
     ):
         raise GoldensError(f"names must list {len(shape)} different strings, one for each axis")
     host, conj, neg = (parse_flag(table, key) for key in ("host", "conj", "neg"))
-    return TensorSpec(dtype, base, source, shape, strides, offset, host, conj, neg, tuple(names))
+    far_stride = parse_integer(table.get("far_stride", 0), "far_stride")
+    spec = TensorSpec(dtype, base, source, shape, strides, offset, host, conj, neg, tuple(names), far_stride)
+    if "far_stride" in table:
+        _check_far_stride(spec)
+    return spec
+
+
+def _check_far_stride(spec: TensorSpec) -> None:
+    """Raise unless the rows of ``spec``, along its outermost axis, can be moved ``spec.far_stride`` elements apart.
+
+    Recording uses the view as it is written. It must have gaps already, because an op such as ``reshape`` copies a
+    tensor with gaps, and returns a view of one without.
+    """
+    if 0 in spec.shape or math.prod(spec.shape) == 1:
+        raise GoldensError("far_stride needs a tensor of at least two elements")
+    rows, stride = spec.shape[spec.outermost_axis], spec.strides[spec.outermost_axis]
+    row_span = 1 + sum((size - 1) * step for size, step in zip(spec.shape, spec.strides)) - (rows - 1) * stride
+    if row_span >= stride:
+        raise GoldensError(
+            "far_stride needs a view with a gap after each row, such as shape = [3, 8] with slice = [':', ':4']"
+        )
+    if rows > _MAX_FAR_ROWS or spec.far_stride < stride:
+        raise GoldensError(
+            f"far_stride must be at least the view's own stride, {stride}, and takes at most {_MAX_FAR_ROWS:,} rows"
+        )
+    limits.TENSOR_BYTES.check((rows - 1) * spec.far_stride * dtypes.ITEM_SIZES[spec.dtype], "the bytes that it spans")
 
 
 def parse_flag(table: Mapping[str, Any], key: str) -> bool:

@@ -1,7 +1,7 @@
 """Splitting cases into batches for the workers of ``record`` and ``replay``.
 
 Small cases share a batch, which saves messages. Cases with the same large input share a batch, so that the worker
-builds that input only once.
+builds that input only once. A case shares a batch with its neighbours, which must run straight after it.
 """
 
 import math
@@ -9,12 +9,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from goldens.model.case import CaseData
+from goldens.model.traits import with_neighbours
 
 _MAX_CASES = 64  # in one batch
 
 
 def batches_of(cases: Sequence[CaseData], jobs: int, most: int = _MAX_CASES) -> Iterator[list[CaseData]]:
-    """Yield ``cases`` in batches of at most ``most``, sized to keep ``jobs`` workers busy.
+    """Yield ``cases`` in batches of at most ``most`` and their neighbours, sized to keep ``jobs`` workers busy.
 
     Cases that use no Python code come first. Those that use a Python suite's functions follow, one suite at a time,
     because each suite needs its own workers.
@@ -32,8 +33,8 @@ def _batches_by_input(cases: Sequence[CaseData], jobs: int, max_cases: int) -> I
     The batches with the most input bytes come first, so that no worker is left with a long batch at the end.
     """
     by_input: dict[str, list[CaseData]] = defaultdict(list)
-    for case in cases:
-        by_input[case.largest_input].append(case)
+    for chain in with_neighbours(cases):
+        by_input[chain[0].largest_input] += chain
     small = by_input.pop("", [])  # the cases with no large input
     bytes_per_worker = sum(case.input_bytes for group in by_input.values() for case in group) / jobs
     large: list[list[CaseData]] = []
@@ -46,4 +47,11 @@ def _batches_by_input(cases: Sequence[CaseData], jobs: int, max_cases: int) -> I
 
 
 def _split(cases: list[CaseData], size: int) -> Iterator[list[CaseData]]:
-    return (cases[start : start + size] for start in range(0, len(cases), size))
+    """Yield ``cases`` in batches of ``size``. A batch is longer if it would otherwise end before a neighbour."""
+    batch: list[CaseData] = []
+    for chain in with_neighbours(cases):
+        batch += chain
+        if len(batch) >= size:
+            yield batch
+            batch = []
+    yield from filter(None, [batch])

@@ -49,9 +49,10 @@ class WorkerClients(ExitStack):
 
     def map(self, work: Callable[[WorkerClient, _Item], _Result], items: Iterable[_Item]) -> Iterator[_Result]:
         """Call ``work(client, item)`` for all ``items`` in parallel, and return the results in the items' order."""
-        return self._threads.map(lambda item: work(self._client_of_this_thread(), item), items)
+        return self._threads.map(lambda item: work(self.client_of_this_thread(), item), items)
 
-    def _client_of_this_thread(self) -> WorkerClient:
+    def client_of_this_thread(self) -> WorkerClient:
+        """Return the client that belongs to the calling thread. Its worker starts with its first task."""
         if (thread := threading.get_ident()) not in self._clients:
             self._clients[thread] = self._client_stack.enter_context(WorkerClient(self._setup, self._timeout))
         return self._clients[thread]

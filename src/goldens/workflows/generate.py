@@ -11,14 +11,15 @@ from functools import partial
 from pathlib import Path
 from random import Random
 
+import msgspec
+
 from goldens.arrays import dtypes
 from goldens.engine.collecting import new_suite_path, write_suite
 from goldens.engine.options import check_jobs, check_timeout
 from goldens.engine.progress import Progress
-from goldens.errors import GoldensError
+from goldens.errors import GoldensError, check_keys
 from goldens.model.tasks import Setup
-from goldens.model.traits import GENERATED_TAG
-from goldens.mutation.generate import origins
+from goldens.mutation.generate import origins, plans
 from goldens.mutation.generate.covered import CoverageSummary, summarize_coverage
 from goldens.mutation.generate.generator import GenerationResult, Generator
 from goldens.mutation.generate.origins import Origin
@@ -29,7 +30,8 @@ from goldens.store.writer import Writer
 from goldens.workers import capacity
 from goldens.workers.clients import WorkerClient, WorkerClients
 
-_MAX_ELEMENTS = 2**21 + 2**10  # in one tensor; enough for the longest generated axis with a stride of 2
+_MAX_ELEMENTS = plans.ORDINARY.max_elements  # in one tensor
+_SCALAR_KERNELS = {"ATEN_CPU_CAPABILITY": "default", "ONEDNN_MAX_CPU_ISA": "SSE41", "MKL_CBWR": "COMPATIBLE"}
 _WORKER_BYTES = 6 << 30  # the memory limit of a worker
 _CASE_BYTES = 1 << 30  # the memory that one case is assumed to need, for the default number of workers
 
@@ -50,6 +52,7 @@ def generate(
     ops: list[str],
     selects: list[str],
     dtype_names: list[str],
+    without: list[str],
     limit: int,
     seed: int,
     imports: Sequence[str],
@@ -66,6 +69,7 @@ def generate(
         ops: Patterns for the ops. An empty list takes every op.
         selects: Suites or cases of the store to start from. An empty list starts from OpInfo.
         dtype_names: The dtypes to use; an item may hold several, with commas. An empty list takes all that an op has.
+        without: The kinds of case to leave out, from ``plans.KINDS``; an item may hold several, with commas.
         limit: The most cases for each op.
         seed: The random seed. Each op gets its own generator, seeded from this and the op's name.
         imports: Modules that each worker imports first.
@@ -80,10 +84,13 @@ def generate(
     if limit < 1:
         raise GoldensError("--limit must be at least 1")
     wanted_dtypes = list(dict.fromkeys(dtypes.canonical(name) for names in dtype_names for name in names.split(",")))
+    without = [kind.strip() for kinds in without for kind in kinds.split(",")]
+    check_keys(without, plans.KINDS, "kind of case for --without")
     setup = Setup(imports=tuple(imports), variables=_reproducible_kernel_variables(), memory_bytes=_WORKER_BYTES)
     with (
         Writer(store) as writer,
         WorkerClients(setup, check_timeout(timeout), jobs or capacity.default_jobs(setup, 1, _CASE_BYTES)) as clients,
+        WorkerClients(msgspec.structs.replace(setup, variables=_SCALAR_KERNELS), timeout, 1) as plain_clients,
     ):
         if selects:
             op_origins = origins.find_in_store(store, selects, ops)
@@ -97,17 +104,16 @@ def generate(
 
         def generate_for(client: WorkerClient, origin: Origin) -> GenerationResult:
             """Generate the cases of one origin, with the worker ``client`` to try them."""
-            validator = Validator(client, code, _MAX_ELEMENTS)
-            generator = Generator(validator, wanted_dtypes, Random(f"{seed} {origin.name}"), origin.only_in_place)
+            validator = Validator(client, code, _MAX_ELEMENTS, plain_clients.client_of_this_thread())
+            generator = Generator(validator, origin, wanted_dtypes, without, Random(f"{seed} {origin.name}"))
             return generator.generate(partial(origin.load_calls, client), limit)
 
         tables: dict[str, str] = {}  # each case's TOML text by case hash, so that a repeated call is written once
         progress.begin("generating", len(op_origins))
         for origin, output in zip(op_origins, clients.map(generate_for, op_origins)):
             for number, case in enumerate(output.cases):
-                tags = [GENERATED_TAG, *(tag for variation in case.variations for tag in variation.tags)]
                 name = f"{origin.name}.{number:03}"
-                tables.setdefault(case.serialized.case.hash, case_as_toml(case.serialized, name, tags))
+                tables.setdefault(case.serialized.case.hash, case_as_toml(case.serialized, name, case.tags))
                 writer.add_inputs(case.serialized.files)
             generated.covered.append(summarize_coverage(origin.name, output))
             progress.advance()

@@ -57,7 +57,7 @@ def describe_case(store: Store, selected: SelectedSuite, case: CaseData) -> Iter
         "batch": case.batch
         and f"axis 0 of {', '.join(case.batch.args)}, and of the results {list(case.batch.results)}",
         "raises": call.raises,
-        "gradients": ", ".join(call.grad),
+        "gradients": ", ".join(call.grad) + f"; the incoming gradient is {call.grad_layout}" * bool(call.grad_layout),
         "seed": call.seed,
         "tags": ", ".join(case.tags),
         "npu": ", ".join(
@@ -221,6 +221,8 @@ def _describe_input(spec: TensorSpec) -> str:
     parts = [f"{spec.dtype}{list(spec.shape)}"]
     if not spec.is_whole_base:
         parts.append(f"strides {list(spec.strides)} and offset {spec.offset} in a base of {list(spec.base)}")
+    if spec.far_stride:
+        parts.append(f"a replay uses the stride {spec.far_stride:,} for axis {spec.outermost_axis}")
     if kind := next((kind for kind in RECIPE_KINDS if kind in spec.source), None):
         parts.append(f"{kind} {[decode_number(number) for number in spec.source[kind]]}")
         parts += [f"{decode_number(value)} at {index}" for index, value in spec.source.get("put", ())]

@@ -21,16 +21,16 @@ import numpy as np
 import torch
 
 from goldens.arrays.content import Array, fast_digest, strided
-from goldens.compare.call import Layout, Observed, owner_of
+from goldens.compare.call import Layout, Observed, has_layout_changed, owner_of
 from goldens.errors import GoldensError, Unrecordable
 from goldens.execution.base import internals, process_state
 from goldens.execution.base.operators import Operator
 from goldens.execution.base.tensors import HOST, copy_to, dtype_name, from_array, is_inexact, to_array
-from goldens.execution.calling import memory_faults, nests, side_effects
+from goldens.execution.calling import far_strides, memory_faults, nests, side_effects
 from goldens.execution.devices.base import Device
 from goldens.model.case import NO_NPU_OPTIONS, Call
 from goldens.model.golden import MemoryFault, Returned
-from goldens.model.inputs import Input, upstream_gradient
+from goldens.model.inputs import Input, gradient_in_layout, upstream_gradient
 from goldens.model.npu import NpuOptions
 from goldens.model.placing import with_target_device
 from goldens.model.values import Json, TensorSpec, decode_number, keyword_position
@@ -71,6 +71,18 @@ class PlacedInputs:
     incoming_gradients: dict[str, tuple[torch.Tensor, Array]] = field(default_factory=dict)
     changed_settings: set[str] = field(default_factory=set)  # process-wide settings that the call did not restore
     changed_containers: set[str] = field(default_factory=set)  # list and dict arguments that the call changed
+    far: set[str] = field(default_factory=set)  # the inputs whose entry in `bases` is a far buffer (far_strides.py)
+
+    def spec_on_device(self, position: str) -> TensorSpec:
+        """Return the spec of the input at ``position``, with the strides that the call receives."""
+        return far_strides.far_spec(self.specs[position]) if position in self.far else self.specs[position]
+
+    def download_bases(self) -> dict[str, Array]:
+        """Return the present values of each base, by the position of its owner."""
+        return {
+            position: to_array(far_strides.download(base, self.specs[position]) if position in self.far else base)
+            for position, base in self.bases.items()
+        }
 
 
 def place(
@@ -79,6 +91,7 @@ def place(
     device: Device,
     options: NpuOptions = NO_NPU_OPTIONS,
     named: bool = False,
+    far: bool = False,
 ) -> PlacedInputs:
     """Copy a call's inputs to ``device``, with the strides and offsets that the case asks for.
 
@@ -91,13 +104,20 @@ def place(
         device: The device that will run the call.
         options: The case's NPU options, such as the memory format.
         named: Whether to give the tensors the dimension names that their specs have.
+        far: Whether to apply each spec's ``far_stride``. A replay does, and recording does not.
     """
     placed = PlacedInputs(specs, {}, {}, device.handle, named)
     for position, base_input in inputs.items():
         host = from_array(base_input.values)
-        tensor_options = options.for_tensor(position)
-        placed.bases[position] = copy_to(host, HOST) if specs[position].host else device.upload(host, tensor_options)
-    for position, spec in specs.items():
+        if far and specs[position].far_stride:
+            placed.bases[position] = far_strides.upload(host, specs[position], device)
+            placed.far.add(position)
+        elif specs[position].host:
+            placed.bases[position] = copy_to(host, HOST)
+        else:
+            placed.bases[position] = device.upload(host, options.for_tensor(position))
+    for position in specs:
+        spec = placed.spec_on_device(position)
         base = placed.bases[owner_of(position, spec)]
         tensor = base.detach() if spec.is_whole_base else base.as_strided(spec.shape, spec.strides, spec.offset)
         if not spec.host:
@@ -231,8 +251,11 @@ def _prepare_backward(
             if index not in upstream:
                 upstream[index] = upstream_gradient(tuple(leaf.shape), dtype_name(leaf.dtype), index, call.seed)
             outputs.append(leaf)
-            incoming.append(from_array(upstream[index].copy()).to(leaf.dtype).to(leaf.device))
-            placed.incoming_gradients[name] = incoming[-1], upstream[index]
+            base, strides = gradient_in_layout(upstream[index], call.grad_layout)
+            tensor = from_array(base).to(leaf.dtype).to(leaf.device)
+            incoming.append(tensor.as_strided(leaf.shape, strides) if call.grad_layout else tensor)
+            values = strided(base.copy(), tuple(leaf.shape), strides, 0) if call.grad_layout else upstream[index]
+            placed.incoming_gradients[name] = incoming[-1], values
     if not outputs:
         raise Unrecordable("not differentiable", "the case asks for gradients, but no output is differentiable")
     return outputs, incoming
@@ -270,10 +293,14 @@ def observe(call: Call, placed: PlacedInputs, leaves: Leaves) -> Observed:
     Raises:
         Unrecordable: If a leaf is not a dense tensor, a number, a string, a dtype or None.
     """
-    observed = Observed([], {}, {position: to_array(base) for position, base in placed.bases.items()}, {})
+    observed = Observed([], {}, placed.download_bases(), {})
     for position, tensor in placed.tensors.items():
         owner = owner_of(position, placed.specs[position])
-        layout = observed.layouts[position] = _layout_within(tensor, placed.bases[owner])
+        layout = _layout_within(tensor, placed.bases[owner])
+        if position in placed.far:
+            spec, has_moved = placed.specs[position], has_layout_changed(placed.spec_on_device(position), layout)
+            layout = None if has_moved else Layout(spec.shape, spec.strides, spec.offset)
+        observed.layouts[position] = layout
         observed.arrays[position] = strided(observed.bases[owner], *layout) if layout else _download(tensor, placed)
     for name, leaf in leaves.items():
         if isinstance(leaf, torch.Tensor):
@@ -290,7 +317,8 @@ def observe(call: Call, placed: PlacedInputs, leaves: Leaves) -> Observed:
     # A gradient may be a view of any tensor, because autograd copies it before anyone can write to it.
     outputs = {name: tensor for name, tensor in own_results(placed, leaves).items() if not is_gradient(name)}
     observed.memory_faults += memory_faults.of_outputs(call, outputs, placed.tensors, placed.bases)
-    observed.memory_faults += memory_faults.of_inputs(placed.specs, placed.tensors, placed.bases)
+    specs_on_device = {position: placed.spec_on_device(position) for position in placed.specs}
+    observed.memory_faults += memory_faults.of_inputs(specs_on_device, placed.tensors, placed.bases)
     observed.memory_faults += _incoming_gradient_faults(placed)
     observed.side_effects = side_effects.describe_changes(placed.changed_settings, placed.changed_containers)
     if not call.grad:
@@ -304,7 +332,7 @@ def side_effects_after_exception(placed: PlacedInputs, inputs: Mapping[str, Inpu
     Any difference between a base in ``placed`` and its original values in ``inputs`` counts as one.
     """
     written = [
-        position for position, base in placed.bases.items() if fast_digest(to_array(base)) != inputs[position].digest
+        position for position, base in placed.download_bases().items() if fast_digest(base) != inputs[position].digest
     ]
     messages = side_effects.describe_changes(placed.changed_settings, placed.changed_containers)
     return messages | dict.fromkeys(written, "the call changed this input before it raised")

@@ -4,6 +4,7 @@ It implements what they have in common: several cards, asynchronous streams and 
 is to fill it with a known byte, so that a kernel that writes nothing cannot pass on an earlier, correct result.
 """
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -34,6 +35,7 @@ class Accelerator(Device):
 
     has_own_exceptions = True
     padding_bytes = 0
+    _far_buffer_bytes = 0  # the size of the latest far buffer, for as long as the allocator's cache may hold it
 
     def __init__(self, card: int) -> None:
         """Make the card with index ``card`` the current one. Raise ``GoldensError`` if it is not visible."""
@@ -62,26 +64,33 @@ class Accelerator(Device):
         """Watch for ops that do their work on the host. Override this to collect the names of kernels too."""
         return profiler.watched(self.name)
 
+    def allocate_far_buffer(self, size: int) -> torch.Tensor:
+        self._far_buffer_bytes = size if size > _RELEASE_ABOVE_BYTES else 0
+        return self._allocate(size)
+
     def poison_free_memory(self, output_bytes: Sequence[int]) -> None:
         """Poison the allocator's free blocks, and a block for each size in ``output_bytes``.
 
-        A large cache is released first, so that later calls have less memory to poison.
+        A large cache is released first, so that later calls have less memory to poison. A far buffer is released
+        without poison, since filling its gigabytes would take far longer than its case.
         """
         # Overwrite earlier results before the release, because the driver may return that memory at any time.
         if sum(self._free_block_sizes()) > _RELEASE_ABOVE_BYTES:
-            self._poison([])
+            self._poison([], below=self._far_buffer_bytes or math.inf)
             self.api.empty_cache()
+            self._far_buffer_bytes = 0
         self._poison(output_bytes)
 
-    def _poison(self, output_bytes: Sequence[int]) -> None:
-        """Allocate a block for each output and then every other free block, fill them all, and free them again.
+    def _poison(self, output_bytes: Sequence[int], below: float = math.inf) -> None:
+        """Allocate a block for each output and then every other free block, fill them, and free them again.
 
-        The blocks are filled by copying from the host, because the device's fill kernel is itself under test.
+        Only blocks of fewer than ``below`` bytes are filled. They are filled by copying from the host, because the
+        device's fill kernel is itself under test.
         """
         blocks = [self._allocate(size) for size in output_bytes if size]
         blocks += [self._allocate(size - self.padding_bytes) for size in sorted(self._free_block_sizes(), reverse=True)]
         for tensor in blocks:
-            for start in range(0, len(tensor), _PATTERN_BYTES):
+            for start in range(0, len(tensor) if len(tensor) < below else 0, _PATTERN_BYTES):
                 part = tensor[start : start + _PATTERN_BYTES]
                 part.copy_(self._pattern[: len(part)])
         self.synchronize()

@@ -138,6 +138,10 @@ class Device:
         """
         return copy_to(host, self.handle)
 
+    def allocate_far_buffer(self, size: int) -> torch.Tensor:
+        """Return ``size`` uninitialised bytes on this device, for an input that has ``far_stride``."""
+        return torch.empty(size, dtype=torch.uint8, device=self.handle)
+
     def confirm_placement(self, tensor: torch.Tensor, position: str, options: NpuOptions) -> None:
         """Raise ``GoldensError`` if the input ``tensor`` is not stored on the device as ``options`` asks.
 

@@ -28,7 +28,7 @@ from goldens.execution.base import host_memory, operators
 from goldens.execution.base.tensors import contiguous_copy, dtype_name, to_array
 from goldens.execution.calling import calls
 from goldens.execution.devices.cpu import Cpu
-from goldens.execution.record import overflows, overreads, recorder
+from goldens.execution.record import overflows, overreads, plain_kernels, recorder
 from goldens.execution.record.native_run import NativeRun
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.trace import Step, Trace
@@ -36,14 +36,17 @@ from goldens.model import rejections
 from goldens.model.case import Call
 from goldens.model.golden import OWN_RESULT_FAILS, Expectation, GoldenMeta
 from goldens.model.inputs import Input, InputCache
-from goldens.model.tasks import CheckTask, DryRunResult, DryRunTask, RecordTask
+from goldens.model.tasks import CheckTask, DryRunResult, DryRunTask, PlainRunTask, RecordTask
 from goldens.model.values import TensorSpec
 from goldens.store.golden_file import dataset_name, read_input
 
+_INPUTS = InputCache(max_bytes=32 << 20)  # a variation leaves most inputs of a call as they were
 # The memory allowed for each element of the size limit. A result that is far too large then fails when it is allocated,
 # before any time is spent filling it.
 _BYTES_PER_ELEMENT = 256
-_ELEMENTS_PER_RESULT = 8192  # one more result tensor takes as long to record as this many elements
+_MIN_ELEMENTS, _MAX_CALL_BYTES = 2**21, 2 << 30  # whatever the size limit is
+_MAX_DIGESTED_ELEMENTS = 2**14
+_MAX_RESULTS = 256  # each result tensor takes milliseconds to record
 
 
 class _ComputedGolden(Golden):
@@ -72,10 +75,10 @@ def try_call(task: DryRunTask) -> DryRunResult:
     under_test = recorder.reference_of(call, task.code)
     try:
         inputs = _inputs_of(task)
-        with _memory_limit(_BYTES_PER_ELEMENT * task.max_elements):
-            results = [] if call.raises else _result_dtypes_and_shapes(under_test, call, inputs)
+        with _memory_limit(min(_BYTES_PER_ELEMENT * max(task.max_elements, _MIN_ELEMENTS), _MAX_CALL_BYTES)):
+            results, digest = ([], "") if call.raises else _run_once(under_test, call, inputs)
         _check_size((math.prod(shape) for _, shape in results), task.max_elements)
-        if len(results) * _ELEMENTS_PER_RESULT > task.max_elements:
+        if len(results) > _MAX_RESULTS:
             raise Unrecordable(rejections.TOO_LARGE, f"it returns {len(results):,} tensors")
         if task.checks_golden and not call.raises:
             # This check comes first, because the others give arbitrary answers for a call that reads past its input.
@@ -85,6 +88,9 @@ def try_call(task: DryRunTask) -> DryRunResult:
             check_trace = partial(_check_trace, inputs, task.max_elements, traces)
             golden = _ComputedGolden(*recorder.compute_golden(under_test, call, task.case.hash, inputs, check_trace))
             _check_golden(golden.meta)
+            _check_gradients_are_finite(golden)
+            if task.plain_results is not None:
+                plain_kernels.reject_if_they_disagree(golden, task.plain_results, inputs)
             for trace in traces:
                 overflows.reject_if_overflow_matters(golden, trace, inputs)
             _check_layout_changes_nothing(under_test, golden, inputs)
@@ -97,7 +103,23 @@ def try_call(task: DryRunTask) -> DryRunResult:
         return DryRunResult(rejections.RAISES_ON_CPU, str(error))
     except MemoryError:
         return DryRunResult(rejections.TOO_LARGE, "it does not fit the memory")
-    return DryRunResult(results=results)
+    return DryRunResult(results=results, digest=digest)
+
+
+def run_plainly(task: PlainRunTask) -> DryRunResult:
+    """Make the task's call with the plain kernels, and return its arrays, or a rejection if the call raises.
+
+    An input gets its ``far_stride`` here, as in a replay.
+    """
+    call = task.case.call
+    under_test = recorder.reference_of(call, task.code)
+    placed = calls.place(call.tensors(), _inputs_of(task), Cpu(0), far=True)
+    try:
+        with plain_kernels.in_use():
+            leaves = calls.invoke(under_test, call, placed)
+    except Exception as error:
+        return DryRunResult(rejections.RAISES_ON_CPU, describe_exception(error, 200))
+    return DryRunResult(arrays=plain_kernels.as_message(calls.observe(call, placed, leaves)))
 
 
 def check_can_record(task: CheckTask) -> DryRunResult:
@@ -112,7 +134,7 @@ def check_can_record(task: CheckTask) -> DryRunResult:
 def _inputs_of(task: RecordTask) -> dict[str, Input]:
     """Return the values of the buffers behind the task's input tensors, by argument position."""
     call = task.case.call
-    return InputCache().build(call, call.tensors(), lambda digest: read_input(task.inputs[digest], digest))
+    return _INPUTS.build(call, call.tensors(), lambda digest: read_input(task.inputs[digest], digest))
 
 
 @contextmanager
@@ -127,21 +149,36 @@ def _memory_limit(extra_bytes: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
-def _result_dtypes_and_shapes(
+def _run_once(
     under_test: calls.OpUnderTest, call: Call, inputs: Mapping[str, Input]
-) -> list[tuple[str, tuple[int, ...]]]:
-    """Make the call on the CPU, and return the dtype and shape of each returned tensor. Reject it if it raises.
+) -> tuple[list[tuple[str, tuple[int, ...]]], str]:
+    """Make the call on the CPU, and reject it if it raises.
 
-    These are the results before the case's ``compare``, which must not raise on them either.
+    Returns:
+        The dtype and shape of each returned tensor, and a digest of those tensors and of the inputs that the call
+        wrote, as far as they are small. These are the results before the case's ``compare``, which must not raise on
+        them either.
     """
+    placed = calls.place(call.tensors(), inputs, Cpu(0))
+    torch.default_generator.manual_seed(0)
     try:
-        leaves = calls.invoke(replace(under_test, compare=None), call, calls.place(call.tensors(), inputs, Cpu(0)))
+        with plain_kernels.checked_attention():
+            leaves = calls.invoke(replace(under_test, compare=None), call, placed)
         if under_test.compare:
             calls.invoke(under_test, call, calls.place(call.tensors(), inputs, Cpu(0)))
     except Exception as error:
         raise Unrecordable(rejections.RAISES_ON_CPU, describe_exception(error, 200)) from None
-    tensors = (leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and not calls.is_gradient(name))
-    return [(dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors]
+    tensors = [leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and not calls.is_gradient(name)]
+    results = [(dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors]
+    digests = [fast_digest(to_array(tensor)) for tensor in tensors if _is_small(tensor)]
+    after = {position: fast_digest(to_array(base)) for position, base in placed.bases.items() if _is_small(base)}
+    digests += [digest for position, digest in after.items() if digest != inputs[position].digest]
+    return results, "".join(digests)
+
+
+def _is_small(tensor: torch.Tensor) -> bool:
+    """Return whether ``tensor`` is dense, and has so few elements that its digest costs next to nothing."""
+    return tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() <= _MAX_DIGESTED_ELEMENTS
 
 
 def _check_size(element_counts: Iterable[int], max_elements: int) -> None:
@@ -166,6 +203,10 @@ def _check_trace(inputs: Mapping[str, Input], max_elements: int, accepted: list[
     needs_finite = any(step.name in aten.NEED_FINITE_INPUTS for step in trace.steps)
     if needs_finite and not all(_is_finite(base_input.values) for base_input in inputs.values()):
         raise Unrecordable(rejections.UNDEFINED, "PyTorch promises nothing of linear algebra on NaN or infinity")
+    if any(step.name == "gelu" for step in trace.steps) and any(map(_has_infinity, inputs.values())):
+        raise Unrecordable(
+            rejections.KERNELS_DIFFER, "oneDNN's gelu of infinity is infinity or NaN, by the kind of CPU"
+        )
     if any(_pads_with_non_finite_weights(step, trace) for step in trace.steps):
         raise Unrecordable(rejections.UNDEFINED, "a kernel may skip the padding, or multiply it by NaN or infinity")
     accepted.append(trace)
@@ -184,6 +225,20 @@ def _pads_with_non_finite_weights(step: Step, trace: Trace) -> bool:
 
 def _is_finite(values: Array) -> bool:
     return not dtypes.is_inexact(dtypes.name_of(values.dtype)) or bool(np.isfinite(values).all())
+
+
+def _has_infinity(base_input: Input) -> bool:
+    return not _is_finite(base_input.values) and bool(np.isinf(base_input.values).any())
+
+
+def _check_gradients_are_finite(golden: Golden) -> None:
+    """Reject a call with gradients if a result or a gradient is NaN or infinite.
+
+    Where such values spread in a backward pass depends on how its formula is written, as with 0 times infinity.
+    """
+    for tensor in golden.meta.tensors if golden.meta.call.grad else ():
+        if not _is_finite(golden.array(tensor)):
+            raise Unrecordable(rejections.UNDEFINED, f"{tensor.name} is not finite, so the gradients are not defined")
 
 
 def _check_golden(golden: GoldenMeta) -> None:

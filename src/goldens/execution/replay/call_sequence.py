@@ -23,6 +23,7 @@ from goldens.arrays.content import fast_digest
 from goldens.compare.call import Observed, Verdict
 from goldens.compare.explain import POISON_BYTE
 from goldens.execution.calling import memory_faults
+from goldens.execution.calling.far_strides import DoesNotFit
 from goldens.execution.replay import batch_invariance
 from goldens.execution.replay.attempt import Attempt, CaseEnded, RunAgain
 from goldens.execution.replay.other_values import OtherValuesResponse, other_inputs
@@ -258,6 +259,8 @@ class CallSequence:
             try:
                 completed = self._judge_own_call(tally)
             except Exception as error:
+                if isinstance(error, DoesNotFit) and not tally.calls:
+                    raise
                 if self._handle_call_without_verdict(error, tally):
                     break
                 continue

@@ -28,6 +28,7 @@ from goldens.execution.base.profiler import Activity
 from goldens.execution.base.tensors import torch_dtype
 from goldens.execution.calling import calls, memory_faults
 from goldens.execution.calling.calls import OpUnderTest
+from goldens.execution.calling.far_strides import DoesNotFit
 from goldens.execution.calling.side_effects import GeneratorWatch
 from goldens.execution.devices.base import Device
 from goldens.execution.replay import timing
@@ -122,6 +123,8 @@ class CaseRunner:
                     self._check_compiled(under_test, attempt)
         except RunAgain as again:
             attempt.rerun_order, result.status = again.order, "error"
+        except DoesNotFit as error:
+            result.status, result.unchecked, result.message = "skip", True, f"{error}, or skip the case in policy.toml"
         except (Exception, SystemExit) as error:
             outcome = self._as_outcome(error)
             result.status, result.message, result.time = outcome.status, outcome.message, None
@@ -132,7 +135,7 @@ class CaseRunner:
         from goldens.execution.base import compiling
 
         def make_call(function: Operator) -> None:
-            placed = calls.place(attempt.specs, attempt.inputs, self._device)
+            placed = calls.place(attempt.specs, attempt.inputs, self._device, far=True)
             calls.invoke(replace(under_test, function=function), attempt.call, placed)
 
         return compiling.is_untraceable(under_test.function, make_call, attempt.result.mode == "dynamic")
@@ -235,7 +238,7 @@ class CaseRunner:
         def call(stopwatch: timing.Stopwatch) -> None:
             nonlocal placed
             if placed is None or changes_inputs:
-                placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
+                placed = calls.place(attempt.specs, attempt.inputs, device, attempt.options, named, far=True)
             calls.invoke(under_test, attempt.call, placed, attempt.upstream, stopwatch.run)
 
         may_burst = not changes_inputs and not attempt.call.grad
@@ -276,7 +279,7 @@ class CaseRunner:
             CaseEnded: If the call both raised and did work on the host.
         """
         device = self._device
-        placed = placed or calls.place(attempt.specs, attempt.inputs, device, attempt.options, named)
+        placed = placed or calls.place(attempt.specs, attempt.inputs, device, attempt.options, named, far=True)
         device.poison_free_memory(_output_sizes(attempt.golden.meta, placed))
         watching: AbstractContextManager[Activity] = nullcontext(Activity()) if is_compiling else device.watched()
         generators = self._generator_watch.watching(placed.changed_settings) if self._generator_watch else nullcontext()

@@ -29,7 +29,7 @@ from goldens.model.ops import is_extension_op, is_function, is_program
 from goldens.model.policy import Policy
 from goldens.model.results import OK_STATUSES, Result
 from goldens.model.tasks import Replayed, ReplayTask, Setup
-from goldens.model.traits import SKIP_IF_UNINFORMATIVE_TAG, new_result
+from goldens.model.traits import EAGER_ONLY_TAG, SKIP_IF_UNINFORMATIVE_TAG, new_result
 from goldens.model.values import TensorSpec
 from goldens.store.golden_file import GoldenFile, read_input, write_outputs
 
@@ -159,6 +159,8 @@ class Replayer:
         for rule in self._policy.matching("skip", task.case, task.mode):
             result.policy = [str(rule)]
             raise CaseEnded("skip", rule.reason)
+        if task.mode != "eager" and EAGER_ONLY_TAG in task.case.tags:
+            raise CaseEnded("skip", "the case is only for eager mode")
         if not self._setup.any_soc and (reason := self._device.cannot_run(task.case.npu)):
             if not any(map(is_chip_name, task.case.npu.soc)):
                 result.unchecked, reason = True, f"{reason}; no chip has that name, so write one such as Ascend910B"

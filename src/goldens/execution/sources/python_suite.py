@@ -61,7 +61,13 @@ def _as_data(suite: str, case: Case, namespace: dict[str, Any], inputs: dict[str
     )
     serializer = Serializer(literal_strings=is_function(op))
     fields = {"op": op, **serializer.call(case.args, case.kwargs or {})}
-    fields |= {"grad": case.grad, "seed": case.seed, "tags": case.tags, "npu": case.npu or {}}
+    fields |= {
+        "grad": case.grad,
+        "grad_layout": case.grad_layout,
+        "seed": case.seed,
+        "tags": case.tags,
+        "npu": case.npu or {},
+    }
     for key, value in {"reference": case.reference, "compare": case.compare, "batch": case.batch}.items():
         if value is not None:
             fields[key] = _function_name(suite, value, namespace) if callable(value) else value

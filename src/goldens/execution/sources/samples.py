@@ -1,7 +1,8 @@
 """Giving ``goldens generate`` the calls that it starts from, taken from PyTorch's OpInfo.
 
 OpInfo is the table of operators in torch's own test suite. Each entry (``info`` here) is one variant of an op, and has
-two generators of samples: ``sample_inputs`` and ``reference_inputs``. These functions run in a worker process.
+two generators of samples, ``sample_inputs`` and ``reference_inputs``. Some also have ``error_inputs``, calls that every
+device must refuse. These functions run in a worker process.
 """
 
 import warnings
@@ -18,7 +19,9 @@ from goldens.execution.base.internals import tree_leaves
 from goldens.execution.sources import opinfo
 from goldens.execution.sources.common.case_writer import refuse_if_uninitialised
 from goldens.execution.sources.common.serialize import Serializer
+from goldens.execution.sources.signatures import ops_with_schema
 from goldens.model.aliases import find_replacement
+from goldens.model.rejections import ANY_EXCEPTION
 from goldens.model.tasks import Evaluated, MatchedNames
 from goldens.store.golden_file import write_input
 from goldens.suites.calls import parse_case
@@ -30,10 +33,14 @@ _MAX_ELEMENTS = 20_000  # in all the tensors of one sample
 
 
 def matching_names(patterns: list[str]) -> MatchedNames:
-    """Return the OpInfo names that each pattern matches, and all the known names, for suggestions after a typo."""
+    """Return the OpInfo names that each pattern matches, and all the known names, for suggestions after a typo.
+
+    For a pattern that matches none, the ops with a schema that it matches are returned too.
+    """
     entries = opinfo.entries()
     found = {pattern: sorted({info.name for info in entries if _matches(pattern, info)}) for pattern in patterns}
-    return MatchedNames(found, sorted({info.name.removeprefix("nn.functional.") for info in entries}))
+    with_schema = {pattern: ops_with_schema(pattern) for pattern in patterns if not found[pattern]}
+    return MatchedNames(found, with_schema, sorted({info.name.removeprefix("nn.functional.") for info in entries}))
 
 
 def _matches(pattern: str, info: Any) -> bool:
@@ -47,6 +54,7 @@ def _matches(pattern: str, info: Any) -> bool:
 def samples_of(name: str) -> Evaluated:
     """Return the samples of the OpInfo op ``name``, in all its variants, as cases with their stored inputs.
 
+    Its error inputs become cases that must raise.
     A sample that cannot be written as a case is skipped. It is not checked here whether a case can be recorded. Raises
     ``Unrecordable`` for an op that returns uninitialized memory.
     """
@@ -58,6 +66,9 @@ def samples_of(name: str) -> Evaluated:
             for sample in _samples(info) if info.name == name else ():
                 with suppress(Exception):  # some samples are not a direct operator call, or cannot be serialized
                     _add_case(info, sample, found)
+            for sample in _error_samples(info) if info.name == name else ():
+                with suppress(Exception):
+                    _add_case(info, sample, found, ANY_EXCEPTION)
     return found
 
 
@@ -74,6 +85,15 @@ def _samples(info: Any) -> Iterator[Any]:
         yield from (samples[number] for number in sorted(kept))
 
 
+def _error_samples(info: Any) -> list[Any]:
+    """Return the small samples for which the entry's op must raise."""
+    torch.manual_seed(0)
+    samples: list[Any] = []
+    with host_memory.poisoned(), suppress(Exception):  # most entries have no such generator
+        samples.extend(filter(_is_small, (error.sample_input for error in info.error_inputs("cpu"))))
+    return samples
+
+
 def _is_small(sample: Any) -> bool:
     tensors = (
         leaf for leaf in tree_leaves([sample.input, sample.args, sample.kwargs]) if isinstance(leaf, torch.Tensor)
@@ -81,9 +101,9 @@ def _is_small(sample: Any) -> bool:
     return sum(tensor.numel() for tensor in tensors) <= _MAX_ELEMENTS
 
 
-def _add_case(info: Any, sample: Any, found: Evaluated) -> None:
-    """Add ``sample`` to ``found`` as a case, with its stored inputs."""
+def _add_case(info: Any, sample: Any, found: Evaluated, raises: str | None = None) -> None:
+    """Add ``sample`` to ``found`` as a case, with its stored inputs. ``raises`` is the class that it must raise."""
     op, args, kwargs = opinfo.plain_call(info, sample)
     serializer = Serializer(literal_strings=True)
-    found.cases.append(parse_case("opinfo", info.name, {"op": op, **serializer.call(args, kwargs)}))
+    found.cases.append(parse_case("opinfo", info.name, {"op": op, "raises": raises, **serializer.call(args, kwargs)}))
     found.inputs |= {digest: write_input(values) for digest, values in serializer.stored.items()}

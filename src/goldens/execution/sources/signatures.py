@@ -11,6 +11,7 @@ from typing import Any
 
 from goldens.execution.base import internals, operators
 from goldens.model.ops import short_name
+from goldens.model.patterns import compile_wildcard
 from goldens.model.signatures import Kind, Parameter, Signature
 
 # Regular expressions, tried in order. The first that is found in the text of a type gives the kind.
@@ -19,6 +20,8 @@ _KINDS: dict[str, Kind] = {
     "ScalarType|dtype": "dtype",
     "MemoryFormat|memory_format": "memory_format",
     r"(List|list|Sequence|tuple)\[(int|SymInt)": "ints",
+    r"^(Optional\[)?List\[(number|Scalar|float)": "number",
+    r"^List\[bool": "bool",
     r"List|list|Sequence|tuple|Callable": "other",
     r"\b(number|Scalar|float)\b": "number",
     r"\b(int|SymInt)\b": "int",
@@ -57,7 +60,22 @@ def _kind_of_type(type_text: str) -> Kind:
 
 def _schema_parameter(argument: Any) -> Parameter:
     """Convert one argument of a dispatcher schema to a ``Parameter``."""
-    return Parameter(argument.name, _kind_of_type(str(argument.real_type)), argument.kwarg_only)
+    type_text = str(argument.real_type)
+    return Parameter(
+        argument.name,
+        _kind_of_type(type_text),
+        argument.kwarg_only,
+        is_list="List[" in type_text,
+        length=argument.N or 0,
+        takes_none=type_text.startswith("Optional["),
+        has_default=argument.has_default_value(),
+        default=_integer_or_none(argument.default_value),
+        is_written=bool(argument.alias_info and argument.alias_info.is_write),
+    )
+
+
+def _integer_or_none(default: Any) -> int | None:
+    return default if type(default) is int and abs(default) < 2**63 else None
 
 
 def _python_overloads(function: operators.Operator, schemas: list[list[Parameter]]) -> list[list[Parameter]]:
@@ -80,6 +98,8 @@ def _python_overloads(function: operators.Operator, schemas: list[list[Parameter
                 name,
                 schema_kinds.get(name, kind) if kind == "other" else kind,
                 parameter.kind == parameter.KEYWORD_ONLY,
+                has_default=parameter.default is not parameter.empty,
+                default=_integer_or_none(parameter.default),
             )
         )
     return [parameters]
@@ -91,9 +111,39 @@ def _in_place_variant(op: str) -> str:
     candidates = [f"{op}_"]
     if op.startswith("torch.ops."):
         candidates = [op.replace(f".{name}", f".{name}_", 1)]
+    if op == f"torch.ops.aten.{name}":  # such as ``exponential``, which users know only as a method
+        candidates.insert(0, f"torch.Tensor.{name}_")
     elif op == f"torch.{name}":
         candidates.append(f"torch.Tensor.{name}_")
     for candidate in candidates:
+        with suppress(operators.UnknownOperator):
+            operators.resolve(candidate)
+            return candidate
+    return ""
+
+
+def ops_with_schema(pattern: str) -> list[str]:
+    """Return the sorted names of the ops in torch's dispatcher that ``pattern`` matches. ``*`` is a wildcard.
+
+    The pattern may be an op's full name, such as "torch.ops.mine.halve", or "mine.halve" or "mine::halve". Without a
+    namespace it matches ATen's ops, or else the op of any namespace that has exactly that name. An ATen op is returned
+    under its public name if it has one.
+    """
+    with suppress(operators.UnknownOperator):
+        operators.resolve(pattern)
+        return [pattern]
+    registered = {tuple(name.partition(".")[0].split("::")) for name in internals.registered_op_names()}
+    wanted = pattern.removeprefix("torch.").removeprefix("ops.").replace("::", ".")
+    matches = compile_wildcard(wanted if "." in wanted else f"aten.{wanted}").fullmatch
+    found = [parts for parts in registered if matches(".".join(parts))]
+    found = found or [parts for parts in registered if parts[1] == wanted]
+    return sorted(filter(None, (_usable_name(namespace, name) for namespace, name in found)))
+
+
+def _usable_name(namespace: str, name: str) -> str:
+    """Return the name under which a case can call the op ``namespace::name``, or "" if it is no tensor operator."""
+    public = [f"torch.{name}", f"torch.Tensor.{name}"] if namespace == "aten" else []
+    for candidate in (*public, f"torch.ops.{namespace}.{name}"):
         with suppress(operators.UnknownOperator):
             operators.resolve(candidate)
             return candidate

@@ -36,6 +36,11 @@ def always_equal_axes(calls: Sequence[MutableCall]) -> set[AxisPair]:
     return {pair for pair, sizes in seen.items() if len(sizes) >= _MIN_DISTINCT_SIZES and all(a == b for a, b in sizes)}
 
 
+def equal_axes(call: MutableCall) -> set[AxisPair]:
+    """Return the pairs of axes that are equal in ``call``."""
+    return {pair for pair, first, second in _axis_pairs(call) if first == second}
+
+
 def unchecked_pairs(
     seed: MutableCall, always_equal: set[AxisPair], accepts: Callable[[MutableCall], bool]
 ) -> list[AxisPair]:
@@ -52,5 +57,10 @@ def unchecked_pairs(
 
 def are_equal(pairs: Sequence[AxisPair], call: MutableCall) -> bool:
     """Return whether each of ``pairs`` has equal sizes in ``call``, ignoring pairs with an absent input."""
-    equal = {pair for pair, first, second in _axis_pairs(call) if first == second} if pairs else set()
-    return all(pair in equal for pair in pairs if all(ref.place in call.inputs for ref in pair))
+
+    def size_of(ref: SizeRef) -> int | None:
+        shape = call.inputs[ref.place].shape
+        return shape[ref.axis] if ref.axis is not None and ref.axis < len(shape) else None
+
+    present = (pair for pair in pairs if all(ref.place in call.inputs for ref in pair))
+    return all(size_of(first) is not None and size_of(first) == size_of(second) for first, second in present)

@@ -14,11 +14,12 @@ from typing import Any
 from goldens.model.signatures import Kind, Parameter
 from goldens.mutation import constraints
 from goldens.mutation.generate.dtypes import DTYPE_WEIGHTS
+from goldens.mutation.generate.sizes import size_argument_of
 from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.layout import Layout
 from goldens.mutation.mutable_call import OUT, Key, MutableCall, Symbol, describe_value, is_sequence
 from goldens.mutation.operand import Operand, Recipe
-from goldens.mutation.parameters import is_axis_parameter, parameters_of
+from goldens.mutation.parameters import common_values, is_axis_parameter, is_in_documented_range, parameters_of
 from goldens.mutation.roles import main_dtype
 
 Choice = tuple[str, Any]  # a family, and one value in that family
@@ -38,7 +39,15 @@ _NUMBERS: dict[str, tuple[Any, ...]] = {
 _COMPLEX = (1j, 1.5 - 2j)
 _INTEGERS = {"zero": (0,), "unit": (1,), "small": (2, 3, 4, 5), "negative": (-1, -2, -3), "large": (17, 33, 130, 1025)}
 # By family: how often it is chosen (default 1), and the chance that it hides a bug of another variation (default 0).
-_WEIGHTS = {"zero": 2.0, "longest": 4.0, "tiny": 0.3, "large": 0.5, "not finite": 0.4, "as a tensor": 0.5}
+_WEIGHTS = {
+    "zero": 2.0,
+    "longest": 4.0,
+    "common": 2.0,
+    "tiny": 0.3,
+    "large": 0.5,
+    "not finite": 0.4,
+    "as a tensor": 0.5,
+}
 _MASKING = {"zero": 0.5, "tiny": 0.3, "large": 0.3, "not finite": 0.8}
 # Lowers the weight of a `dtype=`, and of a number in place of a tensor, since most cases must reach the usual kernel.
 _OTHER_KERNEL_FACTOR = 0.4
@@ -49,25 +58,28 @@ _MAX_AXES_LISTED = 5  # lists of axes are made from this many last axes
 def argument_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
     """Yield a variation for each other value to try for each parameter that may change."""
     for key, parameter in parameters_of(call, context.signature).items():
-        is_passed = key in call.arguments
-        if (
-            parameter.name.startswith(_IGNORED_PREFIXES)
-            or parameter.name == OUT
-            or not constraints.may_change(call, key)
-        ):
+        if not may_vary(call, key, parameter):
             continue
-        if not is_passed and constraints.has_own_reference(call):
-            continue
-        old = call.arguments.get(key)
-        if isinstance(old, Operand) and old.is_fixed:
+        is_passed, old = key in call.arguments, call.arguments.get(key)
+        if key == size_argument_of(call, context):  # sizes.py varies it, as it does the shape of an input
             continue
         factor = _OTHER_KERNEL_FACTOR if _kind_of(old, parameter) in ("dtype", "tensor") else 1.0
         for family, value in _choices(call, key, parameter, context):
-            if not is_passed or isinstance(value, Operand) or repr(value) != repr(old):
+            is_new = not is_passed or isinstance(value, Operand) or repr(value) != repr(old)
+            if is_new and is_in_documented_range(parameter, value):
                 weight = factor * DTYPE_WEIGHTS.get(family, _WEIGHTS.get(family, 1.0))
                 apply = partial(call.with_changes, {(key,): value})
                 name, masking = parameter.name, _MASKING.get(family, 0)
                 yield Variation("argument", f"{name} {family}", describe_value(value), name, apply, weight, masking)
+
+
+def may_vary(call: MutableCall, key: Key, parameter: Parameter) -> bool:
+    """Return whether the argument ``key``, which ``call`` may omit, can be given another value."""
+    if parameter.name.startswith(_IGNORED_PREFIXES) or parameter.name == OUT or not constraints.may_change(call, key):
+        return False
+    if key not in call.arguments:
+        return not constraints.has_own_reference(call) and not (parameter.is_list and parameter.kind != "ints")
+    return not (isinstance(old := call.arguments[key], Operand) and old.is_fixed)
 
 
 def _kind_of(value: Any, parameter: Parameter) -> Kind:
@@ -75,7 +87,7 @@ def _kind_of(value: Any, parameter: Parameter) -> Kind:
     if isinstance(value, Symbol) and value.kind in ("dtype", "memory_format"):
         return "dtype" if value.kind == "dtype" else "memory_format"
     if is_sequence(value):
-        return "ints" if all(type(item) is int for item in value) else "other"
+        return "ints" if parameter.kind != "number" and all(type(item) is int for item in value) else "other"
     if type(value) in (int, bool) and parameter.kind in ("number", "tensor"):
         return "number"
     by_type: dict[type, Kind] = {Operand: "tensor", bool: "bool", int: "int", float: "number", str: "string"}
@@ -98,8 +110,11 @@ def _choices(call: MutableCall, key: Key, parameter: Parameter, context: Context
         yield from _integer_choices(call)
     elif kind == "ints" and old:
         yield from _list_choices(old, call, context)
+    elif is_sequence(old) and old and parameter.kind in ("number", "bool"):
+        yield from _item_choices(old, context)
     elif kind == "number" or (kind == "tensor" and key != 0 and cpu_runs_op and not _is_index_or_structured(old)):
         yield from ((family, value) for family, values in _NUMBERS.items() for value in values)
+        yield from (("common", value) for value in common_values(parameter))
         yield from (("complex", value) for value in _COMPLEX if "complex" in main_dtype(call))
     elif kind == "bool":
         yield from (("true", True), ("false", False))
@@ -181,3 +196,12 @@ def _list_choices(old: Any, call: MutableCall, context: Context) -> Iterator[Cho
                 type(old)(value if index == changed_index else item for index, item in enumerate(old)),
             )
     yield "reversed", old[::-1]
+
+
+def _item_choices(old: Any, context: Context) -> Iterator[Choice]:
+    """Yield the list of flags or numbers ``old`` with one random item changed, as for the scalars of a foreach op."""
+    changed_index = context.random.randrange(len(old))
+    is_flag = isinstance(old[changed_index], bool)
+    for family, values in ({"flipped": (not old[changed_index],)} if is_flag else _NUMBERS).items():
+        value = context.random.choice(values)
+        yield family, type(old)(value if index == changed_index else item for index, item in enumerate(old))

@@ -5,43 +5,25 @@ operand, axis or argument that it changes. Variations are applied one at a time,
 So if the CPU rejects a variation, only that variation is lost, and not the whole case.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 from goldens.model import rejections
 from goldens.model.tasks import DryRunResult
-from goldens.mutation.generate import agreements, arguments, dtypes, forms, layouts, sizes, values
+from goldens.mutation.generate import agreements, dtypes
 from goldens.mutation.generate.covering import Coverage
-from goldens.mutation.generate.variation import Context, Variation
+from goldens.mutation.generate.plans import Plan, Stage
+from goldens.mutation.generate.variation import Context, ListVariations, Variation
 from goldens.mutation.mutable_call import MutableCall
 from goldens.mutation.roles import main_dtype
 
-ListVariations = Callable[[MutableCall, Context], Iterator[Variation]]
+Test = Callable[[DryRunResult], bool]  # says whether the dry run of a varied call went as it should
 
-
-class _Stage(NamedTuple):
-    """One step in making a case: a function that lists variations, and the chance that one of them is applied."""
-
-    list_variations: ListVariations
-    chance: float
-    is_per_target: bool = False  # the chance applies to each target, and not once to the whole case
-
-
-# These run in order, after the dtype and the size are chosen. A bug usually needs a few things to be unusual and the
-# others to be ordinary, so about half of the operands and arguments are varied.
-_STAGES = (
-    _Stage(sizes.unit_axis_variations, 0.1),
-    _Stage(sizes.shape_variations, 0.3),
-    _Stage(arguments.argument_variations, 0.5, is_per_target=True),
-    _Stage(dtypes.mixed_dtype_variations, 0.15),
-    _Stage(values.value_variations, 0.55, is_per_target=True),
-    _Stage(forms.in_place_variations, 0.3),
-    _Stage(layouts.layout_variations, 0.55, is_per_target=True),
-    _Stage(forms.out_variations, 0.3),
-)
-_SIZE_CHANCE = 0.65
 _MAX_MEAN_TARGETS = 1.5  # the most targets that one stage varies, on average
 _TRIES = 3  # candidates to try for one variation, if the CPU rejects them
+
+
+def _is_accepted(outcome: DryRunResult) -> bool:
+    return not outcome.kind
 
 
 class Composer:
@@ -66,21 +48,26 @@ class Composer:
         self.call, self.chosen = context.seed.call, [seed_choice]
         self._context, self._coverage, self._note_rejection = context, coverage, note_rejection
 
-    def compose(self) -> bool:
-        """Vary the dtype, the size, and then each stage. Return False if no wanted dtype was found for the seed."""
-        context, random = self._context, self._context.random
-        self._vary(dtypes.dtype_variations)
-        if main_dtype(self.call) not in ("", *context.dtypes):
+    def compose(self, plan: Plan) -> bool:
+        """Vary the dtype, and then run the stages of ``plan``.
+
+        Return False if no wanted dtype was found for the seed, or if a required stage changed nothing.
+        """
+        self.vary(dtypes.dtype_variations)
+        if main_dtype(self.call) not in ("", *self._context.dtypes):
             return False
-        if not (random.random() < _SIZE_CHANCE and self._vary(sizes.size_variations)):
-            resized = sizes.with_moderate_sizes(self.call, context)
-            self.call = self.call if self._dry_run(resized).kind else resized
-        for stage in _STAGES:
-            if stage.is_per_target:
-                self._vary_each_target(stage)
-            elif random.random() < stage.chance:
-                self._vary(stage.list_variations)
-        return True
+        return all(self._run_stage(stage) or not stage.is_required for stage in plan.stages)
+
+    def _run_stage(self, stage: Stage) -> bool:
+        """Apply variations of ``stage`` by its chance, and return whether any was applied."""
+        before = self.call
+        if stage.is_per_target:
+            self._vary_each_target(stage)
+        elif self._context.random.random() < stage.chance:
+            self.vary(stage.list_variations)
+        if self.call is before and stage.otherwise:
+            self.vary(stage.otherwise)
+        return self.call is not before
 
     def _dry_run(self, call: MutableCall) -> DryRunResult:
         """Run ``call`` on the CPU, unless it has unequal axes that the kernel needs to be equal and does not check."""
@@ -88,33 +75,39 @@ class Composer:
             return DryRunResult(rejections.UNDEFINED, "two axes differ that are equal in every sample")
         return self._context.validator.dry_run(call)
 
-    def _vary_each_target(self, stage: _Stage) -> None:
+    def _vary_each_target(self, stage: Stage) -> None:
         """Visit the stage's targets in random order, and vary each by chance. Low weights reduce a target's chance."""
+        listed_for, options = self.call, list(stage.list_variations(self.call, self._context))
         chances: dict[str, float] = {}
-        for option in stage.list_variations(self.call, self._context):
+        for option in options:
             chances[option.target] = max(chances.get(option.target, 0), stage.chance * min(option.weight, 1))
         # With many targets, scale the chances down so that only a few targets are varied.
         divisor = max(sum(chances.values()) / _MAX_MEAN_TARGETS, 1)
         for target in self._context.random.sample(list(chances), len(chances)):
             if self._context.random.random() < chances[target] / divisor:
-                self._vary(stage.list_variations, target)
+                if self.call is not listed_for:
+                    listed_for, options = self.call, list(stage.list_variations(self.call, self._context))
+                self._apply_one([option for option in options if option.target == target], _is_accepted, _TRIES)
 
-    def _vary(self, list_variations: ListVariations, target: str | None = None) -> bool:
-        """Apply the best listed variation that the CPU accepts, and return whether there was one.
+    def vary(self, list_variations: ListVariations, test: Test = _is_accepted, tries: int = _TRIES) -> bool:
+        """Apply the best listed variation whose dry run passes ``test``, and return whether there was one.
 
-        With ``target``, only variations of that target are considered. After a rejection, the next try uses another
-        family of variations.
+        By default the CPU must accept the call. At most ``tries`` variations are tried, each of another family.
         """
-        options = [option for option in list_variations(self.call, self._context) if target in (None, option.target)]
-        for _ in range(_TRIES):
+        return self._apply_one(list(list_variations(self.call, self._context)), test, tries)
+
+    def _apply_one(self, options: list[Variation], test: Test, tries: int) -> bool:
+        for _ in range(tries):
             if not (variation := self._coverage.best(options, self.chosen)):
                 break
             varied = variation.apply()
-            if not (outcome := self._dry_run(varied)).kind:
+            if test(outcome := self._dry_run(varied)):
                 self.call = varied
                 self.chosen.append(variation)
                 return True
             self._coverage.note_rejected(variation, self.chosen, outcome.kind in rejections.NEED_WORKER_RESTART)
-            self._note_rejection(outcome, [*self.chosen, variation])
-            options = [option for option in options if option.family != variation.family]
+            if outcome.kind:
+                self._note_rejection(outcome, [*self.chosen, variation])
+            rejected = variation.family, variation.target
+            options = [option for option in options if (option.family, option.target) != rejected]
         return False

@@ -15,12 +15,14 @@ from goldens.mutation.generate.generator import GenerationResult
 # The kinds of variation that each column counts.
 _COLUMNS = {
     "dtypes": ("dtype",),
-    "sizes": ("size", "shape"),
+    "sizes": ("size", "shape", "list"),
     "layouts": ("layout",),
     "forms": ("form",),
     "values": ("values",),
     "arguments": ("argument",),
 }
+# These columns count the cases that have a variation of that kind.
+_CASE_COLUMNS = {"gradients": "gradient", "errors": "error", "neighbours": "neighbour"}
 # The search expects these rejections, since they are how it learns what is valid. By default they get no examples.
 _ROUTINE_REJECTIONS = (rejections.RAISES_ON_CPU, rejections.TOO_LARGE, rejections.OVERLAPS)
 _MAX_OPS_NAMED = 8
@@ -31,7 +33,7 @@ class CoverageSummary(NamedTuple):
 
     op: str
     cases: int
-    variations: dict[str, int]  # the number of distinct variations, by column
+    variations: dict[str, int]  # by column: the number of distinct variations, or of cases
     pairs: int  # the number of pairs of families, of different kinds, that occur together in some case
     left_out: Counter[str]  # the number of rejected calls, by rejection reason
     examples: dict[str, str]  # the first message for each rejection reason
@@ -47,6 +49,8 @@ def summarize_coverage(op: str, generated: GenerationResult) -> CoverageSummary:
         if first.kind != second.kind
     }
     counts = {column: sum(key[0] in kinds for key in distinct) for column, kinds in _COLUMNS.items()}
+    for column, kind in _CASE_COLUMNS.items():
+        counts[column] = sum(any(variation.kind == kind for variation in case.variations) for case in generated.cases)
     return CoverageSummary(op, len(generated.cases), counts, len(pairs), generated.left_out, generated.examples)
 
 
@@ -56,7 +60,7 @@ def summary_lines(covered: Sequence[CoverageSummary], everything: bool) -> Itera
     With ``everything``, each reason has an example from every op. Otherwise it has examples from the few ops with the
     most rejections, and routine reasons have none.
     """
-    heading = ["op", "cases", *_COLUMNS, "pairs"]
+    heading = ["op", "cases", *_COLUMNS, *_CASE_COLUMNS, "pairs"]
     rows = [
         [entry.op, *(f"{count:,}" for count in (entry.cases, *entry.variations.values(), entry.pairs))]
         for entry in covered

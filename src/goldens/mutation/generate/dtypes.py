@@ -11,7 +11,7 @@ from functools import partial
 from goldens.arrays.dtypes import is_inexact
 from goldens.mutation import constraints
 from goldens.mutation.generate.variation import Context, Variation
-from goldens.mutation.mutable_call import MutableCall, Place, position_of
+from goldens.mutation.mutable_call import MutableCall, Place, Symbol, position_of
 from goldens.mutation.operand import Recipe
 from goldens.mutation.roles import main_dtype, with_data_dtype
 from goldens.mutation.validator import Validator
@@ -26,20 +26,26 @@ DTYPE_WEIGHTS = {
     "int16": 0.2,
     **dict.fromkeys(("complex128", "uint16", "uint32", "uint64", "float8_e4m3fn", "float8_e5m2"), 0.008),
 }
+MODEL_DTYPES = ("float32", "float16", "bfloat16")
 _WIDEST = "float64"
 _DIVISOR_RANGE = (1, 9)  # the lowest and highest value of an integer divisor
 _INDEX_DTYPES = ("int64", "int32", "uint8", "bool")
 
 
 def dtype_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
-    """Yield a variation that casts the data to each wanted dtype. If some data is fixed, only its dtype is offered."""
+    """Yield a variation that casts the data to each wanted dtype. If some data is fixed, only its dtype is offered.
+
+    For a call without data, such as ``randn``, the variation sets the argument ``dtype``.
+    """
     present_dtype = main_dtype(call)
     has_fixed_data = any(operand.is_fixed and not operand.is_index for operand in call.inputs.values())
-    for dtype in context.dtypes if present_dtype else ():
-        if dtype == present_dtype or not has_fixed_data:
-            yield Variation(
-                "dtype", dtype, dtype, "", partial(_cast_data, call, dtype, context), DTYPE_WEIGHTS.get(dtype, 1.0)
-            )
+    for dtype in context.dtypes:
+        weight = DTYPE_WEIGHTS.get(dtype, 1.0)
+        if present_dtype and (dtype == present_dtype or not has_fixed_data):
+            yield Variation("dtype", dtype, dtype, "", partial(_cast_data, call, dtype, context), weight)
+        elif not present_dtype and "dtype" in context.seed.parameters and not constraints.has_own_reference(call):
+            apply = partial(call.with_changes, {("dtype",): Symbol("dtype", dtype)})
+            yield Variation("dtype", dtype, dtype, "", apply, weight)
 
 
 def _cast_data(call: MutableCall, dtype: str, context: Context) -> MutableCall:
@@ -104,3 +110,10 @@ def _category(dtype: str) -> str:
 
 def _cast_one_input(call: MutableCall, place: Place, dtype: str) -> MutableCall:
     return call.with_changes({place: call.inputs[place].cast(dtype)})
+
+
+def index_dtype_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the variation that makes every int64 index tensor int32, in which a kernel may then compute offsets."""
+    indices = {place: operand for place, operand in call.inputs.items() if operand.is_index and not operand.is_fixed}
+    if narrowed := {place: operand.cast("int32") for place, operand in indices.items() if operand.dtype == "int64"}:
+        yield Variation("dtype", "other index type", "int32", "indices", partial(call.with_changes, narrowed))

@@ -1,8 +1,8 @@
 """``Generator``: the main loop of ``goldens generate``, which makes the cases of one op.
 
 Each case is a *seed* (a valid call of the op) with a few *variations* (single changes, such as another dtype). The CPU
-then checks that the call makes a good case. The most useful cases come first, so a lower limit gives the first cases of
-a higher limit.
+then checks that the call makes a good case. A *plan* (plans.py) says which variations one kind of case gets. The most
+useful cases come first, so a lower limit gives the first cases of a higher limit.
 """
 
 import math
@@ -17,10 +17,13 @@ from goldens.errors import Unrecordable
 from goldens.model import rejections
 from goldens.model.signatures import Signature
 from goldens.model.tasks import DryRunResult
+from goldens.model.traits import EAGER_ONLY_TAG, GENERATED_TAG, NEIGHBOUR_TAG
 from goldens.mutation import axes, constraints
-from goldens.mutation.generate import agreements, bounds, dtypes, seeds, sizes
+from goldens.mutation.generate import agreements, bounds, dtypes, gradients, layouts, neighbours, plans, refusals, seeds, sizes
 from goldens.mutation.generate.composer import Composer
 from goldens.mutation.generate.covering import Coverage
+from goldens.mutation.generate.origins import Origin
+from goldens.mutation.generate.plans import Plan
 from goldens.mutation.generate.variation import Context, Seed, Variation
 from goldens.mutation.mutable_call import MutableCall
 from goldens.mutation.parameters import parameters_of
@@ -28,9 +31,14 @@ from goldens.mutation.roles import main_dtype
 from goldens.mutation.validator import SerializedCase, Validator
 
 _TRIVIAL_WEIGHT = 0.05  # for a seed with an empty input, or with only single elements
+_LOW_RANK_WEIGHT = 0.25  # at a model's sizes, for a seed with fewer axes than others
 _TRIES_PER_CASE = 8
 _MAX_FAILED_TRIES = 300  # in a row
 _MAX_LOST_WORKERS = 40
+_TRIES_PER_TURN = 8  # of a plan other than the ordinary one
+_MAX_FAILED_TURNS = 3  # in a row; after these, the op gets no more cases of that plan
+_MAX_NEIGHBOURS = 6  # that follow one call
+_TRIES_TO_BREAK = 8  # changes that are tried on one call, to find one that must be refused
 # A call that reads stray memory gets one of these rejection reasons by chance, so all must affect the search alike.
 _NONDETERMINISTIC = ("random", "uninitialised", rejections.OVERREADS)
 # These rejections are the same on every machine. The others may depend on the last bit of a result, so they must not
@@ -45,6 +53,7 @@ _REPRODUCIBLE_REJECTIONS = (
 _MAX_ALWAYS_FAST_SIZE = 256  # an axis up to this size is never blamed for a timeout
 _SLOW_SIZE_DIVISOR = 8  # after a timeout, the blamed axis stays below its size divided by this
 _MAX_SEED_AXIS = 64
+_TAG_BY_KIND = {"error": EAGER_ONLY_TAG, "neighbour": NEIGHBOUR_TAG}
 
 
 class GeneratedCase(NamedTuple):
@@ -52,6 +61,13 @@ class GeneratedCase(NamedTuple):
 
     serialized: SerializedCase
     variations: list[Variation]  # without the choice of the seed
+
+    @property
+    def tags(self) -> list[str]:
+        """The case's tags: those of its variations, and those that tell a replay how to run it."""
+        kinds = {variation.kind for variation in self.variations}
+        marks = [GENERATED_TAG, *(tag for kind, tag in _TAG_BY_KIND.items() if kind in kinds)]
+        return [*marks, *(tag for variation in self.variations for tag in variation.tags)]
 
 
 @dataclass
@@ -72,14 +88,23 @@ class GenerationResult:
 class Generator:
     """Generates the cases of one op. Use each instance for one call of ``generate``."""
 
-    def __init__(self, validator: Validator, dtype_names: Sequence[str], random: Random, only_in_place: bool) -> None:
-        """Prepare to generate cases in ``dtype_names``, or in all dtypes if that is empty.
+    def __init__(
+        self, validator: Validator, origin: Origin, dtype_names: Sequence[str], without: Sequence[str], random: Random
+    ) -> None:
+        """Prepare to generate cases of ``origin`` in ``dtype_names``, or in all dtypes if that is empty.
 
-        ``validator`` runs calls on the CPU, and every random choice comes from ``random``. With ``only_in_place``, each
-        seed calls the op's in-place version, if it has one.
+        ``validator`` runs calls on the CPU, and every random choice comes from ``random``. ``without`` lists the kinds
+        of case to leave out, from ``plans.KINDS``.
         """
-        self._validator, self._dtypes, self._random, self._only_in_place = validator, dtype_names, random, only_in_place
-        self._coverage = Coverage(random)
+        self._validator, self._origin, self._dtypes, self._random = validator, origin, dtype_names, random
+        wanted = [plan for plan in (plans.ORDINARY, *plans.OCCASIONAL) if plan.kind not in without]
+        self._has_gradients = plans.GRADIENTS not in without
+        self._ordinary, *self._occasional = (
+            plan if self._has_gradients else plan.without_gradients() for plan in wanted
+        )
+        self._coverages: dict[Plan, Coverage] = defaultdict(partial(Coverage, random))
+        self._hashes: set[str] = set()
+        self._error_samples: list[MutableCall] = []  # the samples that must raise, and that have no case yet
         self._seeds: list[MutableCall] = []
         self._analysed_seeds: dict[int, Seed] = {}  # by index in `_seeds`
         self._sample_values: dict[str, list[Any]] = defaultdict(list)  # strings and floats, by parameter name
@@ -98,21 +123,26 @@ class Generator:
         except Unrecordable as error:
             self._result.note_rejection(DryRunResult(error.kind, str(error)))
             return self._result
-        self._always_equal_axes = agreements.always_equal_axes(calls)
+        self._always_equal_axes = agreements.always_equal_axes([call for call in calls if not call.raises])
+        self._error_samples = [call for call in calls if call.raises and not self._origin.only_in_place]
         for candidates in seeds.choose_seeds(calls):
             self._add_seed(candidates)
         self._seeds = bounds.mark_unchecked_indices(self._seeds, self._validator)
-        cases, hashes, failed_tries = self._result.cases, set(), 0
+        cases, failed_tries = self._result.cases, 0
+        next_turns, failed_turns = {plan: plan.first for plan in self._occasional}, Counter[Plan]()
         for _ in range(_TRIES_PER_CASE * limit + _MAX_FAILED_TRIES if self._seeds else 0):
-            case = self._try_one()
-            failed_tries += 1
-            if case and case.serialized.case.hash not in hashes:
-                hashes.add(case.serialized.case.hash)
-                cases.append(case)
-                failed_tries = 0
+            if plan := next((plan for plan, turn in next_turns.items() if turn <= len(cases)), None):
+                has_case = any(self._try_plan(plan) for _ in range(_TRIES_PER_TURN))
+                failed_turns[plan] = 0 if has_case else failed_turns[plan] + 1
+                next_turns[plan] += plan.period
+                if failed_turns[plan] == _MAX_FAILED_TURNS:
+                    del next_turns[plan]
+            else:
+                failed_tries = 0 if self._try_plan(self._ordinary) else failed_tries + 1
             lost_workers = sum(self._result.left_out[kind] for kind in rejections.NEED_WORKER_RESTART)
-            if len(cases) == limit or failed_tries == _MAX_FAILED_TRIES or lost_workers >= _MAX_LOST_WORKERS:
+            if len(cases) >= limit or failed_tries == _MAX_FAILED_TRIES or lost_workers >= _MAX_LOST_WORKERS:
                 break
+        del cases[limit:]
         return self._result
 
     def _add_seed(self, candidates: Sequence[MutableCall]) -> None:
@@ -122,9 +152,13 @@ class Generator:
         float arguments are kept, as values to try in other calls.
         """
         for call in (version for candidate in candidates for version in (*_with_short_axes(candidate), candidate)):
-            if self._only_in_place:
+            call = call if self._has_gradients else replace(call, grad=())
+            if self._origin.only_in_place:
                 call = replace(call, op=self._validator.signature(call.op).in_place or call.op)
-            if not (outcome := self._validator.dry_run(call)).kind:
+            outcome = self._validator.dry_run(call)
+            if not outcome.kind and (checked := self._validator.validate(call)[0]).kind == "random":
+                outcome = checked  # no variation is likely to make its draws ones that can be judged
+            if not outcome.kind:
                 self._seeds.append(call)
                 for key, parameter in parameters_of(call, self._validator.signature(call.op)).items():
                     value = call.arguments.get(key)
@@ -142,38 +176,86 @@ class Generator:
         return self._analysed_seeds[index]
 
     def _analyse(self, seed: MutableCall) -> Seed:
-        """Find by dry runs which axes of ``seed`` resize together, how small they can be, and which are divisors."""
+        """Find by dry runs which axes of ``seed`` resize together and how small they can be, and its inputs' roles."""
         validator = self._validator
         parameters = parameters_of(seed, validator.signature(seed.op))
-        unchecked = agreements.unchecked_pairs(seed, self._always_equal_axes, validator.accepts)
+        # Nothing but a guessed seed itself shows which of its axes must be equal.
+        equal = agreements.equal_axes(seed) if self._origin.is_guessed else self._always_equal_axes
+        unchecked = agreements.unchecked_pairs(seed, equal, validator.accepts)
         groups = axes.find_groups(
             seed, parameters, lambda call: agreements.are_equal(unchecked, call) and validator.accepts(call)
         )
-        small_sizes = sizes.smallest_sizes(seed, groups, validator)
-        return Seed(seed, parameters, groups, small_sizes, dtypes.divisors_of(seed, validator), unchecked)
+        groups += axes.find_counts(seed, parameters, groups, validator.dry_run)
+        small_sizes, divisors = sizes.smallest_sizes(seed, groups, validator), dtypes.divisors_of(seed, validator)
+        differentiable = gradients.differentiable_inputs(seed, validator) if self._has_gradients else []
+        needs_dense = self._origin.is_guessed and layouts.ignores_strides(seed, validator)
+        return Seed(seed, parameters, groups, small_sizes, divisors, unchecked, differentiable, needs_dense)
 
-    def _try_one(self) -> GeneratedCase | None:
-        """Make one case from a seed, and update the coverage. Return None if the case is rejected."""
-        seed_choice = self._choose_seed()
+    def _try_plan(self, plan: Plan) -> bool:
+        """Try once to make a case by ``plan``, with any neighbours. Return whether a new case was added."""
+        coverage = self._coverages[plan]
+        if plan.kind == plans.ERRORS and self._error_samples and self._random.random() < 0.5:
+            return self._try_error_sample(self._error_samples.pop(0), coverage)
+        seed_choice = self._choose_seed(plan)
         seed = self._analysed_seed(int(seed_choice.family))
-        signature, wanted = self._validator.signature(seed.call.op), self._dtypes_for(seed.call)
-        context = Context(
-            seed, signature, self._validator, wanted, self._sample_values, self._random, self._size_limits
-        )
-        composer = Composer(seed_choice, context, self._coverage, self._note_rejection)
-        if not composer.compose():
-            self._coverage.note_rejected(seed_choice, [], is_fatal=False)
-            return None
-        outcome, serialized = self._validator.validate(composer.call)
+        validator, wanted = self._validator.with_limit(plan.max_elements), self._dtypes_for(seed.call, plan)
+        signature = validator.signature(seed.call.op)
+        context = Context(seed, signature, validator, wanted, self._sample_values, self._random, self._size_limits)
+        composer = Composer(seed_choice, context, coverage, self._note_rejection)
+        is_composed = composer.compose(plan)
+        if is_composed and plan.kind == plans.ERRORS:
+            is_composed = composer.vary(refusals.breaking_variations, refusals.is_documented_refusal, _TRIES_TO_BREAK)
+            composer.call = refusals.as_raising(composer.call)
+        if not is_composed:
+            coverage.note_rejected(seed_choice, [], is_fatal=False)
+            return False
+        if not self._add_case(composer.call, composer.chosen, validator, coverage):
+            return False
+        if plan.kind == plans.NEIGHBOURS:
+            self._add_neighbours(composer, validator, coverage)
+        return True
+
+    def _try_error_sample(self, sample: MutableCall, coverage: Coverage) -> bool:
+        """Add the case for one of OpInfo's error inputs, if every device should refuse it. Return whether it was."""
+        if self._dtypes and main_dtype(sample) not in ("", *self._dtypes):
+            return False
+        choices = [Variation(kind, "sample", "", "", partial(sample.with_changes, {})) for kind in ("seed", "error")]
+        is_refused = refusals.is_documented_refusal(self._validator.dry_run(replace(sample, raises=None)))
+        return is_refused and self._add_case(sample, choices, self._validator, coverage)
+
+    def _add_neighbours(self, composer: Composer, validator: Validator, coverage: Coverage) -> None:
+        """Add a chain of cases after the call of ``composer``. Each differs in one thing from the one before it."""
+        first_variations = list(composer.chosen)
+        for _ in range(_MAX_NEIGHBOURS):
+            last_call, composer.chosen = composer.call, list(first_variations)
+            last_digest = validator.dry_run(last_call).digest
+            # If a change leaves the results as they were, a cache that ignores it does no harm.
+            is_varied = composer.vary(
+                neighbours.neighbour_variations,
+                lambda outcome, last=last_digest: not outcome.kind and (not last or outcome.digest != last),  # type: ignore[misc]
+                _TRIES_TO_BREAK,
+            )
+            if not is_varied or not self._add_case(composer.call, composer.chosen, validator, coverage):
+                composer.call = last_call
+
+    def _add_case(self, call: MutableCall, chosen: list[Variation], validator: Validator, coverage: Coverage) -> bool:
+        """Check ``call`` fully, and update ``coverage`` with its ``chosen`` variations.
+
+        Add the case and return True, unless the call is rejected or is a case already.
+        """
+        outcome, serialized = validator.validate(call)
         if outcome.kind in (*_REPRODUCIBLE_REJECTIONS, *rejections.NEED_WORKER_RESTART):
-            for index, variation in enumerate(composer.chosen):
-                self._coverage.note_rejected(variation, composer.chosen[:index], outcome.kind == rejections.CRASHES)
+            for index, variation in enumerate(chosen):
+                coverage.note_rejected(variation, chosen[:index], outcome.kind == rejections.CRASHES)
         else:  # accepted, or rejected for a reason that may differ between machines
-            self._coverage.note_case(composer.chosen)
-        if serialized:
-            return GeneratedCase(serialized, composer.chosen[1:])
-        self._note_rejection(outcome, composer.chosen)
-        return None
+            coverage.note_case(chosen)
+        if not serialized:
+            self._note_rejection(outcome, chosen)
+        elif serialized.case.hash not in self._hashes:
+            self._hashes.add(serialized.case.hash)
+            self._result.cases.append(GeneratedCase(serialized, chosen[1:]))
+            return True
+        return False
 
     def _note_rejection(self, outcome: DryRunResult, chosen: Sequence[Variation]) -> None:
         """Count a rejected call. If it timed out, keep its long axes shorter in later cases."""
@@ -181,33 +263,50 @@ class Generator:
         if outcome.kind != rejections.TOO_SLOW:
             return
         for variation in chosen:
-            if variation.kind == "size" and int(variation.detail) > _MAX_ALWAYS_FAST_SIZE:
+            if (
+                variation.kind == "size"
+                and variation.detail.isdecimal()
+                and int(variation.detail) > _MAX_ALWAYS_FAST_SIZE
+            ):
                 # The work may grow with the square of the size.
                 self._size_limits[variation.target] = int(variation.detail) // _SLOW_SIZE_DIVISOR
 
-    def _choose_seed(self) -> Variation:
-        """Choose a seed, and return the choice as a variation whose family is the seed's index.
+    def _choose_seed(self, plan: Plan) -> Variation:
+        """Choose a seed for ``plan``, and return the choice as a variation whose family is the seed's index.
 
         That is the first variation of the case, so that pairs of a seed and another variation are covered too.
         """
+        highest_rank = max(map(_rank_of, self._seeds))
         options = [
-            Variation("seed", str(index), "", "", partial(seed.with_changes, {}), _seed_weight(seed))
+            Variation("seed", str(index), "", "", partial(seed.with_changes, {}), _weight_of(seed, plan, highest_rank))
             for index, seed in enumerate(self._seeds)
         ]
-        return self._coverage.best(options, []) or options[0]
+        return self._coverages[plan].best(options, []) or options[0]
 
-    def _dtypes_for(self, seed: MutableCall) -> Sequence[str]:
-        """Return the dtypes to try: the user's, or else all (only the seed's dtype, if it has its own reference)."""
+    def _dtypes_for(self, seed: MutableCall, plan: Plan) -> Sequence[str]:
+        """Return the dtypes to try: the user's, or else all (only the seed's dtype, if it has its own reference).
+
+        Of these, only the plan's are kept, if the seed has one of the plan's dtypes or has no data.
+        """
         seed_dtypes = list(filter(None, [main_dtype(seed)]))
-        return self._dtypes or (
+        wanted = self._dtypes or (
             seed_dtypes
             if constraints.has_own_reference(seed)
             else list(dict.fromkeys([*dtypes.DTYPE_WEIGHTS, *seed_dtypes]))
         )
+        is_usual = set(seed_dtypes) <= {*plan.dtypes, *dtypes.MODEL_DTYPES}
+        return [dtype for dtype in wanted if is_usual and dtype in plan.dtypes] or wanted
 
 
-def _seed_weight(seed: MutableCall) -> float:
-    return _TRIVIAL_WEIGHT if seeds.is_trivial(seed) else 1.0
+def _rank_of(seed: MutableCall) -> int:
+    return max((len(operand.shape) for operand in seed.inputs.values()), default=0)
+
+
+def _weight_of(seed: MutableCall, plan: Plan, highest_rank: int) -> float:
+    """Return how often to choose ``seed``. Models pass an op's higher ranks, and a fast kernel may take no other."""
+    if seeds.is_trivial(seed):
+        return _TRIVIAL_WEIGHT
+    return _LOW_RANK_WEIGHT if plan.kind == plans.MODEL_SIZES and _rank_of(seed) < min(highest_rank, 4) else 1.0
 
 
 def _with_short_axes(call: MutableCall) -> Iterator[MutableCall]:

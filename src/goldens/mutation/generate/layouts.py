@@ -5,6 +5,8 @@ the same branch in a kernel. A *gap* is the number of elements by which an axis'
 *slab* is the part of a tensor at one index of its outermost axis. A *place* is the path to a tensor in the arguments.
 """
 
+from goldens.model import rejections
+from goldens.mutation.validator import Validator
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -99,20 +101,38 @@ _PARTS_OF_COMPLEX = ("float32", "float64")  # these can have the lazy negation f
 _NEGATED_WEIGHT = 0.05
 
 
+def ignores_strides(seed: MutableCall, validator: Validator) -> bool:
+    """Return whether the result of the valid call ``seed`` changes if its first input has gaps, as a fused op's may."""
+    places = [place for place, operand in seed.inputs.items() if operand.numel > 1][:1]
+    strided = _arranged(seed, places, _LAYOUTS["strided", "every second"][1])
+    return validator.validate(strided)[0].kind in (rejections.DEPENDS_ON_LAYOUT, rejections.KERNELS_DIFFER)
+
+
 def layout_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the layout variations that the op can take. If it needs dense inputs, few are left."""
+    for variation in _all_variations(call, context):
+        is_joint_order = variation.target == "inputs" and variation.family in ("permuted", "channels last")
+        if not context.seed.needs_dense_inputs or "offset" in variation.family or is_joint_order:
+            yield variation
+
+
+def _all_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
     """Yield layout variations for each input that is still contiguous, and then for several such inputs together."""
     variable_inputs = {
         place: operand
         for place, operand in call.inputs.items()
-        if operand.layout.is_plain and _can_be_view(call, operand)
+        if operand.layout.is_plain and can_be_view(call, operand)
     }
+    # A kernel that takes a written tensor for a dense one would write past a buffer whose elements share memory.
+    parameters = context.seed.parameters
+    written = {place for place in variable_inputs if place[0] in parameters and parameters[place[0]].is_written}
     result_shape = next((shape for _, shape in context.validator.dry_run(call).results), ())
     for place, operand in variable_inputs.items():
-        for family, name, arrange in choices(operand):
+        for family, name, arrange in choices(replace(operand, is_fixed=True) if place in written else operand):
             apply = partial(_arranged, call, [place], arrange)
             weight, masking = weight_of(family), _MASKING.get(family, 0)
             yield Variation("layout", family, name, position_of(place), apply, weight, masking)
-        if broadcast := _expanded_to_result(operand, result_shape):
+        if place not in written and (broadcast := _expanded_to_result(operand, result_shape)):
             apply = partial(call.with_changes, {place: broadcast})
             yield Variation("layout", "broadcast", "to the result", position_of(place), apply)
         if "complex" in operand.dtype and not operand.is_fixed:
@@ -175,7 +195,7 @@ def _moves_elements(shape: Shape, arrange: Arrange) -> bool:
     return layout.offset > 0 or any(size > 1 and stride != dense for size, stride, dense in axes)
 
 
-def _can_be_view(call: MutableCall, operand: Operand) -> bool:
+def can_be_view(call: MutableCall, operand: Operand) -> bool:
     """Return False if the operand has an NPU private format, since only a whole tensor can have such a format."""
     return operand.options.get("format", call.npu.format) in (None, -1, *BASE_FORMATS)
 

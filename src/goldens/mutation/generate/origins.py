@@ -1,6 +1,7 @@
 """Finding the ops that ``goldens generate`` works on, and the valid calls from which each op's cases start.
 
-The calls come from OpInfo (PyTorch's database of ops and sample inputs), or from the cases in a store.
+The calls come from OpInfo (PyTorch's database of ops and sample inputs), from the cases in a store, or from guesses by
+an op's schema.
 """
 
 from collections import defaultdict
@@ -15,7 +16,10 @@ from goldens.model.case import CaseData
 from goldens.model.ops import UNUSABLE_OP, short_name
 from goldens.model.patterns import compile_wildcard
 from goldens.model.tasks import Blob, Died, Evaluated, MatchedNames, NamesTask, Refused, SamplesTask, Source
+from goldens.mutation.generate.guesses import guess_calls
+from goldens.mutation.generate.model_sizes import MAX_MODEL_ELEMENTS
 from goldens.mutation.mutable_call import MutableCall, mutable_call_of
+from goldens.mutation.validator import Validator
 from goldens.store.golden_file import read_input
 from goldens.store.store import Store, input_file
 from goldens.suites.catalog import load_suite, suite_files
@@ -35,13 +39,15 @@ class Origin:
     only_in_place: bool = False  # the calls must be changed to the op's in-place version
     code: Source | None = None  # the Python suite that defines the functions that the calls use
     suites: frozenset[str] = frozenset()  # the store's suites that the calls come from
+    is_guessed: bool = False  # the calls are guessed from the op's schema
 
 
 def find_in_opinfo(client: WorkerClient, store: Store, patterns: Sequence[str]) -> list[Origin]:
     """Return an origin for each op that ``patterns`` match in OpInfo, sorted by name. No patterns means every op.
 
     For a name such as ``add_``, OpInfo's ``add`` is used in place if OpInfo has only that. An op that OpInfo lacks is
-    looked up in ``store``. Raise ``GoldensError`` if a pattern matches nothing, or if OpInfo cannot be loaded.
+    looked up in ``store``, and then among all ops that have a schema. Raise ``GoldensError`` if a pattern matches
+    nothing, or if OpInfo cannot be loaded.
     """
     out_of_place = {
         pattern: pattern.removesuffix("_")
@@ -59,9 +65,14 @@ def find_in_opinfo(client: WorkerClient, store: Store, patterns: Sequence[str]) 
             new = [
                 Origin(f"{name}_", partial(_opinfo_calls, name), True) for name in answer.names[out_of_place[pattern]]
             ]
-        if not new and not (new := _origins_from_cases(store, Selection(), [pattern])):
+        new = new or _origins_from_cases(store, Selection(), [pattern])
+        new = new or [
+            Origin(_label(op), partial(_guessed_calls, op), is_guessed=True) for op in answer.with_schema[pattern]
+        ]
+        if not new:
             raise GoldensError(
-                f"neither OpInfo nor the store has an op '{pattern}'; {suggestion_for(pattern, answer.known)}"
+                f"neither torch nor the store has an op '{pattern}'; {suggestion_for(pattern, answer.known)} "
+                "(load an extension's ops with --import)"
             )
         found |= {origin.name: origin for origin in new}
     return [found[name] for name in sorted(found)]
@@ -80,6 +91,11 @@ def _opinfo_calls(name: str, client: WorkerClient) -> list[MutableCall]:
         mutable_call_of(case, lambda digest: read_input(Blob(input_file(digest), data=files[digest]), digest))
         for case in answer.cases
     ]
+
+
+def _guessed_calls(op: str, client: WorkerClient) -> list[MutableCall]:
+    """Return calls of ``op`` that are guessed from its schema. Raise ``Unrecordable`` if none is valid."""
+    return guess_calls(op, Validator(client, None, MAX_MODEL_ELEMENTS))
 
 
 def find_in_store(store: Store, selects: Sequence[str], patterns: Sequence[str]) -> list[Origin]:
@@ -138,14 +154,15 @@ def _matches_op(pattern: str, op: str) -> bool:
 
 
 def _calls_from_cases(store: Store, cases: list[CaseData], client: WorkerClient) -> list[MutableCall]:
-    """Load the smallest of ``cases`` as calls: at least one, and more up to the limits on their count and bytes.
+    """Load the smallest valid ``cases`` as calls: at least one, and more up to the limits on their count and bytes.
 
     The calls lose their ``batch``, since a variation may make the rows depend on each other.
     ``client`` is not used. It is there because ``Origin.load_calls`` takes it.
     """
     calls: list[MutableCall] = []
     total_bytes = 0
-    for case in sorted(cases, key=lambda case: (case.input_bytes, case.hash))[:_MAX_CASES_READ]:
+    valid = (case for case in cases if not case.call.raises)
+    for case in sorted(valid, key=lambda case: (case.input_bytes, case.hash))[:_MAX_CASES_READ]:
         total_bytes += case.input_bytes
         if not calls or total_bytes <= _MAX_BYTES_READ:
             call = mutable_call_of(case, lambda digest: read_input(store.files.blob(input_file(digest)), digest))

@@ -64,7 +64,8 @@ def _with_random_values(operand: Operand, value_range: tuple[float, float], stru
 
 def _is_fixed(call: MutableCall, place: Place) -> bool:
     """Return whether the input at ``place`` must keep its values, shape and dtype."""
-    return not constraints.may_change(call, place[0]) or _is_in_argsort_pair(call, call.inputs[place])
+    operand = call.inputs[place]
+    return operand.is_fixed or not constraints.may_change(call, place[0]) or _is_in_argsort_pair(call, operand)
 
 
 def _promises_something(call: MutableCall) -> bool:
@@ -84,8 +85,9 @@ def _with_sample_values(call: MutableCall, place: Place) -> Operand:
         layout=Layout.plain(len(operand.shape)),
         fill=values if constraints.has_own_reference(call) else _rounded_coarsely(values, operand.dtype),
         value_range=value_range_of(widened(values)) or operand.value_range,
-        is_index=is_index(call, operand),
+        is_index=operand.is_index or is_index(call, operand),
         is_fixed=_is_fixed(call, place),
+        options={key: option for key, option in operand.options.items() if key != "far_stride"},
         same_as="",
         shares_with="",
     )

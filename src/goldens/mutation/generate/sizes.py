@@ -6,14 +6,14 @@ that the case started from. A *place* is the path to a tensor in the arguments.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from goldens.mutation import axes, constraints, ranks
 from goldens.mutation.axes import AxisGroup
 from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.layout import Shape
-from goldens.mutation.mutable_call import MutableCall, Place, position_of
+from goldens.mutation.mutable_call import Key, MutableCall, Place, is_sequence, position_of
 from goldens.mutation.validator import Validator
 
 
@@ -115,7 +115,7 @@ def _label(call: MutableCall, group: AxisGroup, named: list[int]) -> str:
     whatever their number.
     """
     place, axis = group[0]
-    rank = len(call.operands[place].shape)
+    rank = 1 if axis is None else len(call.operands[place].shape)
     return (
         position_of(place) + _NAMED_AXIS_LABEL
         if axis in [number % rank for number in named]
@@ -138,13 +138,15 @@ def _with_few_elements(call: MutableCall, context: Context, keeping: AxisGroup =
     for step in range(3):
         for group in others:
             sizes = context.seed.small_sizes[group][step : step + 1]
-            if sizes and _largest_numel(call) > _CHEAP_ELEMENTS * (1, 2, 8)[step]:
+            if sizes and largest_numel(call, context) > _CHEAP_ELEMENTS * (1, 2, 8)[step]:
                 call = axes.resized(call, group, sizes[0])
     return call
 
 
-def _largest_numel(call: MutableCall) -> int:
-    return max((operand.numel for operand in call.inputs.values()), default=0)
+def largest_numel(call: MutableCall, context: Context) -> int:
+    """Estimate the elements of the call's largest tensor: those of its largest input, times each of its counts."""
+    counts = (axes.size_of(call, group) for group in context.seed.groups if group[0].axis is None)
+    return max((operand.numel for operand in call.inputs.values()), default=1) * math.prod(counts)
 
 
 def _resize_several_groups(call: MutableCall, size: int, context: Context) -> MutableCall:
@@ -153,25 +155,34 @@ def _resize_several_groups(call: MutableCall, size: int, context: Context) -> Mu
     A tiled kernel takes its main path only when every axis of the tile is long.
     """
     for group in context.random.sample(context.seed.groups, len(context.seed.groups)):
-        if _largest_numel(larger := axes.resized(call, group, size)) <= 4 * _CHEAP_ELEMENTS:
+        if largest_numel(larger := axes.resized(call, group, size), context) <= 4 * _CHEAP_ELEMENTS:
             call = larger
     return call
 
 
-def with_moderate_sizes(call: MutableCall, context: Context) -> MutableCall:
-    """Return the call at a moderate size, for a case that has no size variation.
+def moderate_size_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the one variation for a case that has no other size."""
+    yield Variation("size", "moderate", "", "", partial(_with_moderate_sizes, call, context))
+
+
+def _with_moderate_sizes(call: MutableCall, context: Context) -> MutableCall:
+    """Return the call at a moderate size.
 
     Most samples are too small for their values to matter, so a small call usually gets one longer axis. A large call is
     shortened.
     """
     groups = [group for group in context.seed.groups if axes.size_of(call, group) > 1]
-    if groups and _largest_numel(call) < _ENOUGH_ELEMENTS and context.random.random() < 0.75:
+    if groups and largest_numel(call, context) < _ENOUGH_ELEMENTS and context.random.random() < 0.75:
         return axes.resized(call, context.random.choice(groups), context.random.choice(_MODERATE_SIZES))
     return _with_few_elements(call, context)
 
 
 def shape_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
-    """Yield variations that lower or raise the rank of the highest-rank inputs, or make one input broadcast."""
+    """Yield variations that lower or raise the rank of the highest-rank inputs, or make one input broadcast.
+
+    For an op that takes the shape of its result, such as ``randn``, that argument gets another rank.
+    """
+    yield from _size_argument_variations(call, context)
     variable_inputs = {place: operand for place, operand in call.inputs.items() if not operand.is_fixed}
     if constraints.has_own_reference(call) or not variable_inputs:
         return
@@ -179,21 +190,47 @@ def shape_variations(call: MutableCall, context: Context) -> Iterator[Variation]
     places = [place for place, operand in variable_inputs.items() if len(operand.shape) == highest_rank]
     for rank in _LOW_RANKS:
         if rank < highest_rank:
-            yield Variation(
-                "shape", f"rank {rank}", str(rank), "rank", partial(_with_lower_rank, call, places, rank, context)
-            )
+            yield _rank_variation(rank, partial(_with_lower_rank, call, places, rank, context))
     for rank in _HIGH_RANKS:
         if rank > highest_rank:
-            batch_sizes = (1,) if _largest_numel(call) > _CHEAP_ELEMENTS else (1, 2, 2, 3) if rank < 6 else (1, 2)
-            batch = tuple(context.random.choice(batch_sizes) for _ in range(rank - highest_rank))
-            apply = partial(ranks.with_batch, call, places, batch, context.seed.parameters)
-            yield Variation("shape", "high rank" if rank > 5 else f"rank {rank}", str(rank), "rank", apply)
+            batch = _batch_axes(call, rank, highest_rank, context)
+            yield _rank_variation(rank, partial(ranks.with_batch, call, places, batch, context.seed.parameters))
     for place, operand in variable_inputs.items() if len(call.inputs) > 1 else ():
         for detail, shape in _broadcastable_shapes(operand.shape).items():
             if shape != operand.shape:
                 yield Variation(
                     "shape", "broadcast", detail, position_of(place), partial(_reshaped, call, {place: shape})
                 )
+
+
+def _rank_variation(rank: int, apply: Callable[[], MutableCall]) -> Variation:
+    return Variation("shape", "high rank" if rank > 5 else f"rank {rank}", str(rank), "rank", apply)
+
+
+def _batch_axes(call: MutableCall, rank: int, old_rank: int, context: Context) -> Shape:
+    """Return the sizes of the leading axes that raise ``old_rank`` to ``rank``. For a large call, each is 1."""
+    sizes = (1,) if largest_numel(call, context) > _CHEAP_ELEMENTS else (1, 2, 2, 3) if rank < 6 else (1, 2)
+    return tuple(context.random.choice(sizes) for _ in range(rank - old_rank))
+
+
+def size_argument_of(call: MutableCall, context: Context) -> Key | None:
+    """Return the key of the argument that lists the shape of the result, or None. Each of its items is a count."""
+    counts = {group[0].place for group in context.seed.groups if group[0].axis is None}
+    for key, value in call.arguments.items():
+        is_size = key in context.seed.parameters and context.seed.parameters[key].name == "size"
+        if is_size and is_sequence(value) and any(place[0] == key for place in counts):
+            return key
+    return None
+
+
+def _size_argument_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield variations that give the argument with the result's shape more leading axes."""
+    if (key := size_argument_of(call, context)) is None:
+        return
+    for rank in _HIGH_RANKS:
+        if rank > len(shape := call.arguments[key]):
+            longer = (*_batch_axes(call, rank, len(shape), context), *shape)
+            yield _rank_variation(rank, partial(call.with_changes, {(key,): longer}))
 
 
 def _with_lower_rank(call: MutableCall, places: list[Place], rank: int, context: Context) -> MutableCall:

@@ -28,14 +28,38 @@ _ALL_INPUTS_FACTOR = 0.4  # multiplies the weight of a refill that is applied to
 # By family: the chance that it hides a bug of another variation. The default is 0.
 _MASKING = {"poison": 0.8, "nan": 0.5, "infinity": 0.5, "extreme": 0.5, "huge": 0.3, "sparse": 0.3}
 _CONSTANT_MASKING = 0.8  # the same chance, for a tensor whose elements are all equal
+_NOT_FOR_GRADIENTS = ("poison", "nan", "infinity", "extreme", "huge", "tiny")
 _SEVERAL, _MAX_RUN_LENGTH = 6, 70
 _MAX_LITERAL_ELEMENTS = 20_000  # the limit for values that no recipe can generate, since those must be stored
 
 
 def value_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the variations of the inputs' values. A call with gradients gets only those that keep them finite."""
+    for variation in _all_variations(call, context):
+        if not call.grad or (variation.family not in _NOT_FOR_GRADIENTS and variation.detail != "every special"):
+            yield variation
+
+
+def marker_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield variations that put the value of an argument such as ``ignore_index`` into half of an index tensor.
+
+    The argument has no effect otherwise. If the call omits it, its default is used.
+    """
+    for key, parameter in parameters_of(call, context.signature).items():
+        marker = call.arguments.get(key, parameter.default)
+        if type(marker) is not int or not parameter.name.endswith(("_index", "_idx")):
+            continue
+        for place, index in call.inputs.items():
+            is_variable = index.is_integer_index and index.numel and not index.is_fixed and not index.is_unchecked
+            if is_variable and not index.structure and marker in dtypes.integer_range(index.dtype):
+                apply = partial(_refilled, call, [place], partial(_put_in_half, marker, context.random))
+                yield Variation("values", "marked", f"half {parameter.name}", position_of(place), apply)
+
+
+def _all_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
     """Yield value variations for each input, and then for all the data inputs with the first one's dtype together.
 
-    Inputs that are empty or fixed, or already have a recipe, are left alone. So are indices that the CPU does not
+    Inputs that are empty or fixed, or already have a recipe, are left alone. So are those whose values the CPU does not
     check.
     """
     variable_inputs = {
@@ -205,6 +229,13 @@ def _index_refills(call: MutableCall, index: Operand, context: Context) -> Itera
             yield "negative indices", "negative", _refill_from(Recipe("integers", (-length, length)))
         if index.numel <= _MAX_LITERAL_ELEMENTS:
             yield "indices", "distinct", partial(_with_distinct_indices, length)
+
+
+def reaching_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the variations of the index tensors that make them point all over their axis, up to its last element."""
+    for variation in _all_variations(call, context):
+        if variation.family in ("indices", "negative indices") or variation.detail == "at both ends":
+            yield variation
 
 
 def _with_distinct_indices(length: int, index: Operand) -> Operand:

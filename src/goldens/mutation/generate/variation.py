@@ -5,7 +5,7 @@ variations. An *axis group* is a set of axes that must be resized together.
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from random import Random
 from typing import Any, NamedTuple
@@ -20,7 +20,9 @@ from goldens.mutation.validator import Validator
 class Variation(NamedTuple):
     """One change that could be applied to a particular call."""
 
-    kind: str  # dtype, size, shape, argument, values, layout or form; or "seed" for the choice of the seed
+    # dtype, size, shape, argument, values, layout, form, gradient, list, error or neighbour; or "seed" for the choice
+    # of the seed
+    kind: str
     family: str  # the variations of one family take the same branch in most kernels
     detail: str  # which member of the family this is, such as the exact size
     target: str  # the operand, axis or argument that is changed; empty for the whole call
@@ -38,6 +40,9 @@ class Variation(NamedTuple):
         return [re.sub(r"\s+", "-", tag.replace(", ", ",")) for tag in tags]
 
 
+ListVariations = Callable[[MutableCall, "Context"], Iterator[Variation]]
+
+
 @dataclass
 class Seed:
     """A valid call to start from, and what dry runs on the CPU have shown about it."""
@@ -48,6 +53,8 @@ class Seed:
     small_sizes: dict[AxisGroup, list[int]]  # the sizes that each group can be reduced to, in descending order
     divisors: list[Place]  # the inputs in which the CPU rejects an integer zero
     unchecked_equalities: list[AxisPair]  # axes that must stay equal, although the CPU does not check it
+    differentiable: list[Place]  # the inputs whose gradients may be checked
+    needs_dense_inputs: bool  # the op ignores strides, so its tensors must have no gaps, and all the same order
 
 
 @dataclass

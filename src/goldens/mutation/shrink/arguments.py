@@ -18,11 +18,13 @@ from goldens.mutation.shrink.search import Search
 
 
 def drop_options(search: Search) -> None:
-    """Try the call without its batch, without its gradients, and without each NPU option."""
+    """Try the call without its batch, without its gradients or their layout, and without each NPU option."""
     if search.best.batch:
         search.attempt(replace(search.best, batch=None), "batch", "it needs the comparison with other batches")
     if search.best.grad:
         search.attempt(replace(search.best, grad=()), "grad", "it needs the gradients")
+    if search.best.grad and (layout := search.best.grad_layout):
+        search.attempt(replace(search.best, grad_layout=None), "grad_layout", f"the incoming gradient is {layout}")
     for key in ("format", "jit_compile", "hf32"):
         if (value := getattr(search.best.npu, key)) is not None:
             npu = msgspec.structs.replace(search.best.npu, **{key: None})
