@@ -428,6 +428,6 @@ def test_a_higher_limit_keeps_the_names_of_cases(empty):
     assert names("capture", 2, "--op=*neg*", "--", "program.py") < names("capture", 9, "--op=*neg*", "--", "program.py")
 
 
-def test_generate_refuses_a_random_op(small):
-    done = small.run("generate", "--suite=g", "--op=randn", "--op=empty", "--limit=5", "-j1", code=2)
-    assert "random" in done.text and "uninitialised" in done.text and not (small.store / "cases/g.toml").exists()
+def test_generate_refuses_an_op_whose_result_is_uninitialised(small):
+    done = small.run("generate", "--suite=g", "--op=empty", "--limit=5", "-j1", code=2)
+    assert "uninitialised" in done.text and not (small.store / "cases/g.toml").exists()

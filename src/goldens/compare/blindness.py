@@ -29,6 +29,11 @@ def recorded_reason(tensor: Expectation) -> str:
             f"the golden is blind: it passes {tensor.name} {passed_error:.0%} off, since the "
             "CPU's own steps in half precision lose that much; use a smaller case, or a reference in float32"
         )
+    if tensor.rule == "random":
+        return (
+            f"the golden is blind: {tensor.name} shows too few random draws for a statistical test; use more elements, "
+            "inputs that are not zero, probabilities further from 0 and 1, or a wider dtype"
+        )
     if tensor.rule == "given":
         cause, remedy = "its tolerance is as large as its values", "narrow the tolerance, or scale the inputs up"
     elif tensor.rule == "factors" and "open" in tensor.facts:

@@ -28,8 +28,10 @@ import numpy as np
 
 from goldens.arrays.content import Array, fast_digest, strided
 from goldens.compare import blindness, failures, profiles, rules, structure
+from goldens.compare.draws.judging import Results, judge_draws
 from goldens.compare.rule_table import find_rule, record_class_of
 from goldens.compare.rules import tie_orders
+from goldens.compare.rules.random import Random
 from goldens.compare.sensitivity import CATCHES_ANY_ERROR, sensitivity_of
 from goldens.errors import Stale
 from goldens.model.golden import Expectation, GoldenMeta, MemoryFault, Returned, Sensitivity
@@ -42,6 +44,7 @@ MOVED = "moved"  # the kind of ``MemoryFault`` for an input whose strides, offse
 # These ops exist to change the layout of an input. Goldens from release 1.0 do not record that the reference did so.
 _LAYOUT_CHANGING_OPS = ("set_", "t_", "transpose_", "swapaxes_", "swapdims_", "as_strided_", "resize_", "resize_as_")
 _MAX_REPORTED_SCORE = 1e38  # scores are float32, so this is close to infinity
+_ONE_RANDOM_CALL = "one result cannot show that a random op's draws change and follow the seed; replay it on a device"
 
 
 class Layout(NamedTuple):
@@ -73,6 +76,14 @@ class Verdict:
     wrong: dict[str, Array] = field(default_factory=dict)  # the values of each tensor that failed
     profile: str = ""  # for a failed call: a precision profile under which it would have passed, if any
     uninformative_reason: str = ""  # why the golden is uninformative, if it is
+
+    def include(self, other: "Verdict") -> None:
+        """Add ``other``, the verdict on other tensors of the same case."""
+        self.failures += other.failures
+        self.outputs |= other.outputs
+        self.wrong |= other.wrong
+        self.profile = "" if other.failures else self.profile
+        self.uninformative_reason = self.uninformative_reason or other.uninformative_reason
 
 
 class Golden:
@@ -132,8 +143,9 @@ def judge_call(
     specs: Mapping[str, TensorSpec],
     inputs: Mapping[str, Input],
     comparison_options: rules.ComparisonOptions,
+    random_results: list[dict[str, Array]] | None = None,
 ) -> Verdict:
-    """Return the verdict on everything that a call did.
+    """Return the verdict on everything that a call did. ``random_results`` is as for ``judge_tensors``.
 
     The failures come in this order: structure, values, then inputs, memory and other side effects. Values are judged
     even if the structure is wrong, so that an expected failure of the structure cannot hide wrong values. A precision
@@ -143,7 +155,7 @@ def judge_call(
     arrays = observed.arrays | {base_name(position): base for position, base in observed.bases.items()}
     before = _inputs_before_call(specs, inputs)
     wrong_structure, arrays = structure.check_and_conform(meta, observed.returned, arrays, before)
-    verdict = judge_tensors(golden, normalize_bool_bytes(arrays, inputs), comparison_options, before)
+    verdict = judge_tensors(golden, normalize_bool_bytes(arrays, inputs), comparison_options, before, random_results)
     side_effects = [*_check_inputs(meta, observed, specs, inputs), *_check_memory(meta, observed)]
     side_effects += judge_side_effects(meta, observed.side_effects)
     if wrong_structure or side_effects:
@@ -196,7 +208,11 @@ def normalize_bool_bytes(arrays: dict[str, Array], inputs: Mapping[str, Input]) 
 
 
 def judge_tensors(
-    golden: Golden, arrays: Mapping[str, Array], call_options: rules.ComparisonOptions, before: Mapping[str, Array]
+    golden: Golden,
+    arrays: Mapping[str, Array],
+    call_options: rules.ComparisonOptions,
+    before: Mapping[str, Array],
+    random_results: list[dict[str, Array]] | None = None,
 ) -> Verdict:
     """Return the verdict on the values of the golden's tensors.
 
@@ -207,8 +223,17 @@ def judge_tensors(
             values are checked against its indices.
         call_options: The comparison options for the whole call.
         before: The inputs as they were before the call. They are used only to explain failures, and may be empty.
+        random_results: If given, copies of the random tensors are appended to it, and the caller must pass it to
+            ``judge_random`` later. Otherwise they are judged here, where they can fail but cannot pass.
     """
-    verdict, tensors = Verdict(), golden.meta.tensors
+    verdict, random_names = Verdict(), golden.meta.random_parameters().keys()
+    if random_names and random_names <= arrays.keys():
+        if random_results is None:
+            verdict = judge_random(golden, [arrays])
+            verdict.uninformative_reason = _ONE_RANDOM_CALL
+        else:
+            random_results.append({name: arrays[name].copy() for name in random_names})
+    tensors = [tensor for tensor in golden.meta.tensors if tensor.name not in random_names]
     if not all(tensor.name in arrays for tensor in tensors):
         tensors = [
             tensor for tensor in tensors if tensor.name in arrays and not _record_type(tensor).READS_OTHER_RESULTS
@@ -251,6 +276,26 @@ def judge_tensors(
     if failed and not (options := call_options.for_tensor(failed[0].name)).tolerance:
         with _stale_if_incomplete():
             verdict.profile = profiles.best_profile(failed, arrays, options)
+    return verdict
+
+
+def judge_random(golden: Golden, results: Results, repeated: Results = ()) -> Verdict:
+    """Return the verdict on the golden's random tensors.
+
+    Args:
+        golden: The golden to judge by.
+        results: The random tensors, by name, of each of several calls whose draws must be independent.
+        repeated: Those of calls that each came directly after the same seed, and so must be equal.
+    """
+    tensors = [tensor for tensor in golden.meta.tensors if tensor.rule == "random"]
+    found = judge_draws([record for record in map(golden.expected, tensors) if isinstance(record, Random)], results)
+    verdict = Verdict(found.failures, wrong=found.wrong)
+    for tensor in tensors:
+        name = tensor.name
+        verdict.outputs[name] = Checked(fast_digest(results[0][name]), _reported_score(found.scores[name]))
+        verdict.uninformative_reason = verdict.uninformative_reason or blindness.recorded_reason(tensor)
+        if len({fast_digest(result[name]) for result in repeated}) > 1:
+            verdict.failures.append(Failure(name, "the same seed gave two different results"))
     return verdict
 
 

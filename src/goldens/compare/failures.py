@@ -52,6 +52,23 @@ def value_failure(
     return failure
 
 
+def draw_failure(name: str, problem: str, found: Array, wrong: Array, allowed: str) -> Failure:
+    """Describe the ``wrong`` elements of the random tensor ``found``, which no correct draw can give.
+
+    ``problem`` completes the message "N of M elements ...". ``allowed`` says what the first of them may be.
+    """
+    failure = _failure_at(name, found, found, wrong, int(wrong.argmax()), allowed)
+    first = f"first at index {list(failure.index or ())}: found {failure.found}, allowed {allowed}"
+    failure.expected, failure.message = "", f"{failure.count:,} of {failure.total:,} elements {problem}; {first}"
+    failure.histogram = [failure.total - failure.count, *[0] * (len(HISTOGRAM_EDGES) - 1), failure.count]
+    return failure
+
+
+def statistical_failure(name: str, message: str, total: int) -> Failure:
+    """Describe a random tensor of ``total`` elements, each of which is possible, but which are wrong as a whole."""
+    return Failure(name, message, total=total, distance=0.0, histogram=[total, *[0] * len(HISTOGRAM_EDGES)])
+
+
 def side_effect_failure(position: str, problem: str, before: Array, after: Array, changed: Array) -> Failure:
     """Describe a forbidden write to the buffer of the input at ``position``.
 

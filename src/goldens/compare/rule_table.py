@@ -35,6 +35,7 @@ class Rule(NamedTuple):
 
 # At recording, each tensor goes to the first rule that accepts it. `calibrated` accepts all that are left.
 RULES = (
+    Rule("random", 1, record="compare.rules.random.Random", derived_in="execution.budgets.rules.random"),
     Rule("ties", 3, record="compare.rules.ties.Ties", derived_in="execution.budgets.rules.ties"),
     Rule("quantised", 1, record="compare.rules.quantised.Quantised", derived_in="execution.budgets.rules.quantised"),
     Rule("exact", 2, record="compare.rules.exact.Exact", derived_in="execution.budgets.rules.exact"),

@@ -28,6 +28,7 @@ from goldens.compare.rules.exact import Exact, equal_elements
 from goldens.compare.rules.factors import Factors
 from goldens.compare.rules.formats import DOUBLE_UNIT, FORMATS, as_double, chunks, is_inexact
 from goldens.compare.rules.measured import Measured
+from goldens.compare.rules.random import Random
 from goldens.compare.rules.tie_orders import without_ties
 from goldens.compare.rules.ties import Ties
 from goldens.model.golden import Sensitivity
@@ -65,6 +66,8 @@ def sensitivity_of(
     ``recorded`` holds all the call's tensors by name, for a rule that reads the call's other results. A large tensor is
     tested on a sample of its elements, if its rule allows that.
     """
+    if isinstance(record, Random):
+        return Sensitivity(None, is_blind=record.is_too_small)
     if _accepts_only_correct_results(record):
         return CATCHES_ANY_ERROR
     record = _sampled(without_ties(record))

@@ -85,6 +85,8 @@ def _describe_structural_change(old: Golden, new: Golden) -> str:
         return ", ".join(tensors + aliases + others)
 
     if summary(old) == summary(new):
+        if old.meta.random_parameters() != new.meta.random_parameters():
+            return "the distribution of the random results changed, or what the call does with its draws"
         if [state.digest for state in old.meta.inputs] == [state.digest for state in new.meta.inputs]:
             return "the call writes or returns other inputs than before"
         return "the inputs differ, though the case is the same"

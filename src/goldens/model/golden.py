@@ -115,10 +115,16 @@ class GoldenMeta(msgspec.Struct, omit_defaults=True):
         """Return a list for comparing two goldens, apart from the values of their results.
 
         It has the inputs, the returned values and their aliases, each tensor's dtype and shape, and the exception's
-        class. With ``compare``, it also has the raw results. It leaves out memory faults and side effects.
+        class. With ``compare``, it also has the raw results. It leaves out memory faults and side effects. A random
+        tensor has no recorded values, so its distribution counts as structure.
         """
         shapes = [(tensor.name, tensor.dtype, tensor.shape) for tensor in self.tensors]
-        return [self.inputs, self.returned, shapes, self.raised and self.raised.type, *filter(None, [self.raw])]
+        optional = filter(None, [self.raw, self.random_parameters()])
+        return [self.inputs, self.returned, shapes, self.raised and self.raised.type, *optional]
+
+    def random_parameters(self) -> dict[str, dict[str, Any]]:
+        """Return the parameters of each tensor that has the ``random`` rule, by name. Most goldens have none."""
+        return {tensor.name: tensor.params for tensor in self.tensors if tensor.rule == "random"}
 
     def outputs_digest(self) -> str:
         """Return a digest of ``structure`` and the recorded values.

@@ -15,6 +15,7 @@ from goldens.arrays.dtypes import PACKED_FLOAT4, name_of, to_numpy
 from goldens.arrays.microscaling import unpack_float4
 from goldens.compare import blindness, rules, sensitivity
 from goldens.compare.call import sensitivity_and_reason
+from goldens.compare.draws import judging
 from goldens.compare.failures import show_element
 from goldens.compare.rules.base import TwoSided
 from goldens.compare.rules.budget import Budgeted, flat_slice
@@ -23,6 +24,7 @@ from goldens.compare.rules.exact import Exact
 from goldens.compare.rules.factors import Factors
 from goldens.compare.rules.formats import DOUBLE, as_double
 from goldens.compare.rules.measured import Measured
+from goldens.compare.rules.random import Random
 from goldens.compare.rules.ties import Ties
 from goldens.engine.planning import SelectedSuite
 from goldens.errors import GoldensError
@@ -35,6 +37,7 @@ from goldens.store.store import Store
 
 _SAMPLED_ELEMENTS = 1 << 18  # the statistics of a large tensor come from a sample of about this many elements
 _MAX_LISTED_WRITES = 8
+_RANDOM_CHECKS = "checks the range, the distribution, the independence of the draws, and that they follow the seed"
 _OLD_RULES_NOTE = f"the golden has an older version of the rules; {blindness.UPGRADE_ADVICE}"
 
 
@@ -85,9 +88,13 @@ def describe_case(store: Store, selected: SelectedSuite, case: CaseData) -> Iter
             )
     for tensor in golden.meta.tensors:
         label = f"{tensor.name} after" if tensor.name in specs else tensor.name
-        yield label, f"{tensor.dtype}{list(tensor.shape)}, rule {tensor.rule}: {_summary(golden.array(tensor))}"
         tensor_sensitivity, why_uninformative = sensitivity_and_reason(golden, tensor)
-        yield "", why_uninformative or sensitivity.describe_sensitivity(tensor_sensitivity)
+        if tensor.rule == "random" and isinstance(record := golden.expected(tensor), Random):
+            summary, catches = judging.describe_record(record), _RANDOM_CHECKS
+        else:
+            summary, catches = _summary(golden.array(tensor)), sensitivity.describe_sensitivity(tensor_sensitivity)
+        yield label, f"{tensor.dtype}{list(tensor.shape)}, rule {tensor.rule}: {summary}"
+        yield "", why_uninformative or catches
         if "open" in tensor.facts:  # a stored mask of the elements that are undefined, and so are not judged
             yield "", f"leaves {np.count_nonzero(golden.array(tensor, 'open')):,} undefined elements open"
     if entry.has_old_rules:
@@ -136,6 +143,9 @@ def describe_element(
         yield label, f"{tensor.dtype}{list(tensor.shape)}, rule {tensor.rule} version {tensor.version}"
         record = golden.expected(tensor)
         flat_index = int(np.ravel_multi_index(index, tensor.shape)) if index else 0
+        if isinstance(record, Random):
+            yield "", f"allowed: {judging.describe_element(record, flat_index)}"
+            continue
         yield "", f"recorded value: {show_element(record.values, index)}"
         if isinstance(record, Budgeted):
             yield from (("", line) for line in _error_bound_lines(record, flat_index))

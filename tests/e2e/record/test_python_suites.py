@@ -82,7 +82,7 @@ def test_a_call_with_no_single_result_is_refused_and_the_rest_recorded(empty):
         def aborts(x): os.abort()
 
         CASES = [
-            Case("dropout", "torch.nn.functional.dropout", [X]),
+            Case("gumbel", "torch.nn.functional.gumbel_softmax", [X]),
             Case("python_random", python_random, [X]),
             Case("empty", "torch.empty_like", [X]),
             Case("half_written", half_written, [X]),
@@ -97,7 +97,7 @@ def test_a_call_with_no_single_result_is_refused_and_the_rest_recorded(empty):
         ]
     """
     done = empty.recorded("s.py", suite, code=2)
-    causes = {"dropout": "random", "python_random": "random", "empty": "uninitialised", "half_written": "uninitialised"}
+    causes = {"gumbel": "random", "python_random": "random", "empty": "uninitialised", "half_written": "uninitialised"}
     causes |= {"one_vector": "signs", "aborts": "SIGABRT", "raises": "IndexError", "does_not_raise": "returns a value"}
     for name, cause in (causes | {"local": "module-level", "by_ties": "leaves open"}).items():
         assert any(f"s.py: case s/{name}:" in line and cause in line for line in done.text.splitlines()), name

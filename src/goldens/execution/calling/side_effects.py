@@ -73,7 +73,7 @@ def _is_same_item(old: Any, new: Any) -> bool:
 
 
 class GeneratorWatch:
-    """Detects calls that disturb the global random generators. No case is random, so no call needs to use them.
+    """Detects calls that disturb the global random generators, in a case that is not random and so needs none.
 
     Any change to torch's CPU generator counts. For the device's, Python's and NumPy's generators, only seeding counts.
     Correct kernels advance the device's generator, and libraries draw from the other two for their own purposes.

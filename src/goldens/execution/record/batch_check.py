@@ -32,6 +32,8 @@ def check_batch(task: BatchTask) -> None:
     call, batch = task.case.call, task.case.batch
     assert batch
     golden = GoldenFile(task.golden, task.case.hash, task.outputs_digest)
+    if golden.meta.random_parameters():
+        raise GoldensError("batch: a random op draws other values for a row in another batch; remove batch")
     names = batched_names(batch, golden.meta)
     if call.given:
         return

@@ -20,6 +20,7 @@ from goldens.compare import call as judging
 from goldens.errors import GoldensError, Unrecordable, describe_exception
 from goldens.execution.base import host_memory
 from goldens.execution.base.tensors import torch_dtype
+from goldens.execution.budgets.rules.random_ops import cannot_judge
 from goldens.execution.calling import calls, memory_faults
 from goldens.execution.devices.cpu import Cpu
 from goldens.execution.tracing.trace import Ref, Trace
@@ -29,6 +30,7 @@ from goldens.model.golden import GoldenMeta, InputState, Raised
 from goldens.model.inputs import Input
 
 _SECOND_POISON_BYTE = 0x35
+_SEED = 0x5EED
 
 
 class NativeRun:
@@ -37,20 +39,31 @@ class NativeRun:
     Attributes:
         observed: What the first call did.
         earlier: The results of the calls so far. They are kept alive to detect a later call that reuses their memory.
+        is_random: Whether the call draws from torch's default generator. Every run starts from the same seed.
     """
 
-    def __init__(self, under_test: calls.OpUnderTest, call: Call, inputs: Mapping[str, Input]) -> None:
-        """Make the call. Raise ``Unrecordable`` if it uses a random generator. Its own exceptions propagate."""
+    def __init__(
+        self, under_test: calls.OpUnderTest, call: Call, inputs: Mapping[str, Input], may_draw: bool = False
+    ) -> None:
+        """Make the call. Its own exceptions propagate.
+
+        Raise ``Unrecordable`` if it uses a random generator, unless that is torch's and ``may_draw`` is set.
+        """
         self.under_test, self.call, self.inputs, self.specs = under_test, call, inputs, call.tensors()
         self.earlier = memory_faults.EarlierResults()
-        torch.default_generator.manual_seed(0x5EED)
-        generators = _generator_states(call)
+        torch.default_generator.manual_seed(_SEED)
+        before = _generator_states(call)
         self.observed = self.run()
-        if generators != _generator_states(call):
+        after = _generator_states(call)
+        self.is_random = before != after
+        if self.is_random and not may_draw:
             raise Unrecordable("random", "its result is random (it draws from a generator); pass the draws as inputs")
+        if before[1:] != after[1:] or torch.initial_seed() != _SEED:
+            raise cannot_judge("it sets a seed, or draws from the generator of NumPy or Python")
 
     def place(self) -> calls.PlacedInputs:
-        """Return new copies of the inputs, as CPU tensors."""
+        """Return new copies of the inputs, as CPU tensors, and seed the generator for the call that follows."""
+        torch.default_generator.manual_seed(_SEED)
         return calls.place(self.specs, self.inputs, Cpu(0))
 
     def run(self, *poison: int) -> judging.Observed:
@@ -74,9 +87,11 @@ class NativeRun:
 
         Raises:
             Unrecordable: If the result depends on the poison byte (uninitialised), or differs between equal runs
-                (random).
+                (random). Also if the call draws where the trace does not show it.
         """
         traced = trace_call(self.under_test, self.call, self.place, self.inputs, self.observed, _SECOND_POISON_BYTE)
+        if self.is_random != any(step.draws for step in traced.trace.steps):
+            raise cannot_judge("it draws in code that goldens cannot trace, or restores the generator")
         # Tracing alone may change the bits of a result, so check a difference with a second native run.
         if self.matches(traced.observed) or self.matches(self.run(_SECOND_POISON_BYTE)):
             return traced
@@ -132,10 +147,10 @@ def run_natively(under_test: calls.OpUnderTest, inputs: Mapping[str, Input], met
     """Make the call ``meta.call``. If it raises as the case expects, describe that in ``meta`` and return None.
 
     Raises:
-        Unrecordable: If the call raises anything else, or is random.
+        Unrecordable: If the call raises anything else, or is random and has ``compare``.
     """
     try:
-        return NativeRun(under_test, meta.call, inputs)
+        return NativeRun(under_test, meta.call, inputs, may_draw=not meta.call.compare)
     except (GoldensError, MemoryError):
         raise
     except (Exception, SystemExit) as error:

@@ -23,13 +23,16 @@ from goldens.compare.rule_table import rule_of
 from goldens.compare.rules import ComparisonOptions, Expected, judge
 from goldens.compare.rules.budget import Budgeted
 from goldens.compare.rules.given import Given
+from goldens.compare.rules.random import Random
 from goldens.compare.sensitivity import COARSE, is_too_coarse, sensitivity_of
 from goldens.errors import GoldensError, Unrecordable, describe_exception
 from goldens.execution.base.tensors import HOST
 from goldens.execution.budgets.rules.choose import choose_rules, may_lack_unique_result
-from goldens.execution.calling import calls, programs, user_code
+from goldens.execution.budgets.rules.random_ops import cannot_judge
+from goldens.execution.calling import calls, programs, seeding, user_code
 from goldens.execution.calling.standard_form import load_compare
 from goldens.execution.devices.base import host_environment
+from goldens.execution.devices.cpu import Cpu
 from goldens.execution.record.escapes import takes_result_out_of_torch
 from goldens.execution.record.native_run import NativeRun, judged_tensors, run_and_describe, run_natively
 from goldens.execution.record.raw_results import describe_raw_call
@@ -140,13 +143,44 @@ def compute_golden(
     expected, notes = choose_rules(trace, refs, judged, call, case_hash)
     meta.notes += notes
 
-    if is_function_or_program(call.reference) and any(step.is_opaque for step in trace.steps):
+    is_random = any(step.draws for step in trace.steps)
+    if is_function_or_program(call.reference) and any(step.is_opaque for step in trace.steps) and not is_random:
         expected = _records_from_torch_op(expected, meta, inputs, under_test.compare) or expected
 
     arrays = _add_records(meta, expected)
-    for failure in judging.judge_tensors(_InMemoryGolden(meta, expected), judged, ComparisonOptions(), {}).failures:
-        meta.notes.append(f"{OWN_RESULT_FAILS}: {failure.tensor}: {failure.message}")
+    golden = _InMemoryGolden(meta, expected)
+    verdict = judging.judge_tensors(golden, judged, ComparisonOptions(), {}, random_results=[])
+    if is_random:
+        verdict.include(judging.judge_random(golden, _random_results(under_test, meta, inputs, judged)))
+    meta.notes += [f"{OWN_RESULT_FAILS}: {failure.tensor}: {failure.message}" for failure in verdict.failures]
     return meta, arrays
+
+
+def _random_results(
+    under_test: calls.OpUnderTest, meta: GoldenMeta, inputs: Mapping[str, Input], first: Mapping[str, Array]
+) -> list[dict[str, Array]]:
+    """Make the calls that an eager replay of a random case makes, and return the random tensors of each.
+
+    Raise ``Unrecordable`` if any other tensor differs from the ``first`` results. It then depends on the draws in a way
+    that the trace does not show.
+    """
+    call, specs, parameters, cpu = meta.call, meta.call.tensors(), meta.random_parameters(), Cpu(0)
+    digests = {name: fast_digest(values) for name, values in first.items() if name not in parameters}
+    results: list[dict[str, Array]] = []
+    upstream: dict[int, Array] = {}
+    for number in range(max(params["calls"] for params in parameters.values())):
+        if number < 2:
+            seeding.seed_generators(seeding.seed_of(meta.hash) + number, cpu)
+        placed = calls.place(specs, inputs, cpu)
+        observed = calls.observe(call, placed, calls.invoke(under_test, call, placed, upstream))
+        bases = {judging.base_name(owner): base for owner, base in observed.bases.items()}
+        arrays = judging.normalize_bool_bytes(observed.arrays | bases, inputs)
+        for name, values in first.items():
+            is_alike = name in arrays and arrays[name].shape == values.shape
+            if not is_alike or (name in digests and fast_digest(arrays[name]) != digests[name]):
+                raise cannot_judge(f"{name} depends on the draws in a way that goldens cannot trace")
+        results.append({name: arrays[name].copy() for name in parameters})
+    return results
 
 
 def _run_with_compare(
@@ -226,9 +260,9 @@ def _records_from_torch_op(
     signatures = [
         [(record.name, record.dtype, record.values.shape) for record in records] for records in (by_op, by_reference)
     ]
-    if signatures[0] != signatures[1] or any(
-        judge(record, values, ComparisonOptions()).score > _MAX_SCORE_TO_AGREE for record in by_op
-    ):
+    if signatures[0] != signatures[1] or any(isinstance(record, Random) for record in by_op):
+        return []
+    if any(judge(record, values, ComparisonOptions()).score > _MAX_SCORE_TO_AGREE for record in by_op):
         return []
     for record in by_op:
         # Keep the reference's values as the recorded ones, and the op's float64 result as the middle of the budget.
@@ -272,7 +306,7 @@ def check_recordable(under_test: calls.OpUnderTest, call: Call, inputs: Mapping[
     """Raise the error that recording ``call`` would raise, at a fraction of the cost. Return what the native call did.
 
     This is for a call that should not raise. Rules are chosen only if the trace has an op for which that step may
-    refuse.
+    refuse. A random call is refused too: the commands that collect calls in bulk leave those out.
     """
     try:
         native = NativeRun(under_test, call, inputs)

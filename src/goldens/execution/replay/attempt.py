@@ -79,11 +79,12 @@ class Attempt:
         observed = replace(observed, arrays=observed.arrays | statistics)
         return standard_form.in_standard_form(self.compare, self.call, self.specs, self.inputs, raw, observed)
 
-    def judge(self, observed: Observed) -> Verdict:
+    def judge(self, observed: Observed, random_results: list[dict[str, Array]] | None = None) -> Verdict:
         """Return the verdict on one call that had the case's own input values and returned normally.
 
         The statistics that a normalisation op returns are first converted, in ``observed``, to the form that the CPU
-        gives. If the case has ``compare``, its outputs are judged in place of the returned values.
+        gives. If the case has ``compare``, its outputs are judged in place of the returned values. If
+        ``random_results`` is given, the random tensors are appended to it, to be judged with those of other calls.
 
         Raises:
             CaseEnded: With the status "fail", if the golden says that the call must raise.
@@ -95,7 +96,7 @@ class Attempt:
         if not meta.raw:  # otherwise ``in_standard_form`` converts them
             observed.arrays |= saved_statistics.in_recorded_form(meta, observed.arrays)
         observed, failures = self.in_standard_form(observed)
-        verdict = judge_call(self.golden, observed, self.specs, self.inputs, self.comparison_options)
+        verdict = judge_call(self.golden, observed, self.specs, self.inputs, self.comparison_options, random_results)
         if failures:  # they replace the first failure, which says only that the outputs of ``compare`` are missing
             verdict.failures[:1] = failures
         return verdict

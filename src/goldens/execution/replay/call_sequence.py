@@ -6,6 +6,8 @@ One call is not enough to find a kernel that keeps state between calls. So a cas
 - Calls with *other values* come before and after the own calls. They have no golden. They expose a kernel or a captured
   graph that keeps using the values of an earlier call. other_values.py explains the possible orders.
 
+A random case gets many own calls, under seeds from its hash. Their random tensors are judged together.
+
 If the policy demands batch invariance, the calls of batch_invariance.py come last.
 
 case_runner.py creates a ``CallSequence``, and supplies the functions that use the device. A *graph backend* is a
@@ -19,10 +21,10 @@ from typing import NamedTuple
 
 import torch
 
-from goldens.arrays.content import fast_digest
-from goldens.compare.call import Observed, Verdict
+from goldens.arrays.content import Array, fast_digest
+from goldens.compare.call import Observed, Verdict, judge_random
 from goldens.compare.explain import POISON_BYTE
-from goldens.execution.calling import memory_faults
+from goldens.execution.calling import memory_faults, seeding
 from goldens.execution.replay import batch_invariance
 from goldens.execution.replay.attempt import Attempt, CaseEnded, RunAgain
 from goldens.execution.replay.other_values import OtherValuesResponse, other_inputs
@@ -70,6 +72,7 @@ class CallSequence:
         is_broken: Returns whether the device can no longer be used in this process.
         notify_parent: Tells the parent process what it must know if the next call kills this process.
         earlier: The results of earlier calls, which are kept alive to detect reuse of their memory.
+        seed_generators: Seeds every random generator that the kernel may use.
         min_calls: The minimum number of own calls. It is also the number of calls with other values before them.
         may_keep_values: Whether the kernel or backend could keep values between calls. If not, only own calls are made.
         replays_graphs: Whether a graph backend is in use. It is allowed to reuse the memory of its results.
@@ -83,11 +86,13 @@ class CallSequence:
     is_broken: Callable[[], bool]
     notify_parent: Callable[[Calling], None]
     earlier: memory_faults.EarlierResults
+    seed_generators: Callable[[int], None]
     min_calls: int
     may_keep_values: bool
     replays_graphs: bool = False
     _calls_made: int = 0
     _responses: list[OtherValuesResponse] = field(default_factory=list)  # what the calls with other values did
+    _random_results: list[dict[str, Array]] = field(default_factory=list)  # the random tensors of each own call
 
     def run(self) -> None:
         """Make the calls in the attempt's order, and fill in its result.
@@ -164,7 +169,7 @@ class CallSequence:
         """Call with the ``other`` values, judge the own calls, and if they pass, call with the other values again.
 
         If the calls with other values disagree, one of them was wrong, but there is no golden to say which. The attempt
-        is then marked to run again in the order "own_first".
+        is then marked to run again in the order "own_first". The results of a random op cannot be compared in this way.
         """
         attempt, responses = self.attempt, self._responses
         responses.append(self._call_with_other_values(other, may_be_invalid=True))
@@ -172,7 +177,7 @@ class CallSequence:
             responses.append(self._call_with_other_values(other))
         self._judge_own_calls()
         attempt.result.notes += [_STALE_NOTE] * self._is_stale()
-        if attempt.result.status == "pass":
+        if attempt.result.status == "pass" and not attempt.golden.meta.random_parameters():
             last = self._call_with_other_values(other)
             if not all(response.agrees_with(last, attempt.golden.meta) for response in responses):
                 attempt.rerun_order = "own_first"
@@ -249,9 +254,12 @@ class CallSequence:
         has_captured = any(response.arrays for response in self._responses)
         must_capture = self.replays_graphs and not has_captured
         min_calls = max(min_calls, _CALLS_TO_REACH_A_REPLAY if must_capture else self.min_calls)
-        tally, needed, retains_memory = Tally(repeats), max(min_calls, repeats.calls), False
+        seeds = self._plan_seeds(min_calls)
+        tally, needed, retains_memory = Tally(repeats), max(min_calls, repeats.calls, max(seeds, default=0) + 1), False
         while tally.calls < needed and not (tally.wrong_calls and repeats.calls == 1 and tally.calls >= min_calls):
             before_call(tally.calls)
+            if tally.calls in seeds:
+                self.seed_generators(seeds[tally.calls])
             if tally.mismatches or (tally.calls and repeats.calls > 1):
                 self.notify_parent(Calling(tally.mismatches))
             self._calls_made += 1
@@ -268,8 +276,28 @@ class CallSequence:
             del completed  # drop our references to the results, so that only the kernel's remain
             if not retains_memory and not self.replays_graphs and is_memory_retained():
                 needed, retains_memory = max(needed, tally.calls + _EXTRA_CALLS_IF_MEMORY_RETAINED), True
+        if seeds and (results := self._random_results):
+            _, second, last = seeds
+            # If a call has no results, it has failed already. The others can still show wrong values.
+            is_complete = len(results) == tally.calls > last
+            repeated = [results[second], results[last]] if is_complete else []
+            tally.add_joint(judge_random(attempt.golden, results[:last] if is_complete else results[:1], repeated))
         attempt.report(tally.worst or Verdict())
         tally.summarize_into(attempt.result)
+
+    def _plan_seeds(self, warm_up_calls: int) -> dict[int, int]:
+        """Return the seeds to set in a random case, each by the number of own calls before it.
+
+        The first calls, in which a compiler may tune or capture, follow one seed. The others follow the next seed. One
+        last call follows that seed again, and must repeat the first result that it gave.
+        """
+        meta = self.attempt.golden.meta
+        if not (parameters := meta.random_parameters()):
+            return {}
+        needed = max(params["calls"] for params in parameters.values())
+        calls = max(needed, warm_up_calls + 2, self.attempt.repeats.calls - 1)
+        seed = seeding.seed_of(meta.hash)
+        return {0: seed, warm_up_calls: seed + 1, calls: seed + 1}
 
     def _judge_own_call(self, tally: Tally) -> ReturnedCall:
         """Make one own call, add its verdict to ``tally``, and return the call.
@@ -283,7 +311,7 @@ class CallSequence:
             completed.observed.memory_faults += self.earlier.find_reuse(completed.own_results)
         if completed.problem and self.attempt.golden.meta.raised:
             raise CaseEnded("error", completed.problem)
-        verdict = self.attempt.judge(completed.observed)
+        verdict = self.attempt.judge(completed.observed, self._random_results)
         if completed.problem:
             raise CaseEnded("error", completed.problem, mismatches_of_failures(verdict.failures, verdict.outputs))
         tally.add(verdict, self._calls_made)

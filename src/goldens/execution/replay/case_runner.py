@@ -26,7 +26,7 @@ from goldens.execution.base import environment, host_memory, process_state
 from goldens.execution.base.operators import Operator
 from goldens.execution.base.profiler import Activity
 from goldens.execution.base.tensors import torch_dtype
-from goldens.execution.calling import calls, memory_faults
+from goldens.execution.calling import calls, memory_faults, seeding
 from goldens.execution.calling.calls import OpUnderTest
 from goldens.execution.calling.side_effects import GeneratorWatch
 from goldens.execution.devices.base import Device
@@ -108,7 +108,8 @@ class CaseRunner:
         under_test = replace(
             under_test, settings={name: value for name, value in under_test.settings.items() if name not in switches}
         )
-        self._generator_watch = GeneratorWatch(device) if self._may_run_user_code(under_test) else None
+        is_watched = self._may_run_user_code(under_test) and not attempt.golden.meta.random_parameters()
+        self._generator_watch = GeneratorWatch(device) if is_watched else None
         try:
             _require_dtypes(attempt)
             with (
@@ -159,6 +160,7 @@ class CaseRunner:
             is_broken=lambda: self.is_broken,
             notify_parent=self._before_call,
             earlier=self._earlier,
+            seed_generators=partial(seeding.seed_generators, device=self._device),
             **mode_fields,
         )
 

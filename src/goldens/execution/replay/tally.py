@@ -40,6 +40,14 @@ class Tally:
             verdict.wrong = {name: array.copy() for name, array in verdict.wrong.items()}
         self.worst = max(self.worst or verdict, verdict, key=_severity)
 
+    def add_joint(self, verdict: Verdict) -> None:
+        """Add the ``verdict`` on the random tensors, which is on all the calls together."""
+        self.mismatches = merge_mismatches(
+            [*self.mismatches, *mismatches_of_failures(verdict.failures, verdict.outputs)]
+        )
+        self.worst = self.worst or Verdict()
+        self.worst.include(verdict)
+
     def add_without_verdict(self, status: Status, message: str, number: int) -> None:
         """Count a repeated call that has only a ``status`` and a ``message``, for example because it raised."""
         self.calls += 1

@@ -99,6 +99,7 @@ class Step:
     error_sources: dict[int, int]
     is_tagged_pointwise: bool = False  # the op has ``torch.Tag.pointwise``
     is_tagged_random: bool = False  # the op has ``torch.Tag.nondeterministic_seeded``
+    draws: bool = False  # the op advanced torch's default generator
     # For a step that ``decides``, copies from the traced run: of its last result, and of a selection's input.
     decision: torch.Tensor | None = None
     keys: torch.Tensor | None = None

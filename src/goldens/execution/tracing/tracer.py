@@ -153,8 +153,7 @@ class _Tracer(internals.TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Run ``op``, and record it unless it is a view op. The result of an op such as ``empty`` gets the poison.
 
-        Raise ``Unrecordable`` if the op is tagged as random, and either is given a generator or advances the default
-        one. A tagged op that draws nothing, such as attention without dropout, is traced as usual.
+        Raise ``Unrecordable`` if the op is given a generator, since replay can seed only the default ones.
         """
         schema = schema_of(op)
         if schema.is_view:
@@ -164,12 +163,9 @@ class _Tracer(internals.TorchDispatchMode):
         result = self.step(schema, op, named_args, lambda: op(*args, **(kwargs or {})))
         self.trace.steps[-1].is_tagged_pointwise = torch.Tag.pointwise in op.tags
         self.trace.steps[-1].is_tagged_random = rng_state is not None
-        if rng_state is not None and (
-            named_args.get("generator") is not None or not rng_state.equal(torch.get_rng_state())
-        ):
-            raise Unrecordable(
-                "random", f"its result is random ({op} draws from a generator); pass the draws as inputs"
-            )
+        self.trace.steps[-1].draws = rng_state is not None and not rng_state.equal(torch.get_rng_state())
+        if rng_state is not None and named_args.get("generator") is not None:
+            raise Unrecordable("random", f"its result is random, and {op} has a generator of its own; leave that out")
         if schema.name in aten.UNINITIALISED and not self.opaque:
             result.untyped_storage().fill_(self._poison)
         if (step := self.trace.steps[-1]).decides and not self.opaque:
@@ -273,7 +269,7 @@ def trace_call(
         poison: The byte that fills newly allocated memory.
 
     Raises:
-        Unrecordable: The call draws random numbers, or the last step behind a result is an op such as ``empty``.
+        Unrecordable: The call has its own generator, or the last step behind a result is an op such as ``empty``.
     """
     placed, watch = place(), _EscapeWatch()
     tracer = _Tracer(placed, inputs, poison)

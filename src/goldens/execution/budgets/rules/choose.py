@@ -13,6 +13,7 @@ from goldens.compare.rule_table import derive_functions
 from goldens.compare.rules import Expected
 from goldens.compare.rules.base import TwoSided
 from goldens.compare.rules.exact import Exact
+from goldens.compare.rules.random import Random
 from goldens.execution.budgets.ambiguity import routing, selections, sides, tie_orders, undefined
 from goldens.execution.budgets.context import DerivationContext
 from goldens.execution.budgets.rules import factors
@@ -39,6 +40,7 @@ def choose_rules(
 
     Raises:
         Unrecordable: The call has no unique result, because it depends on an order of ties or on arbitrary signs.
+            Or it is random in a way that the ``random`` rule cannot describe.
     """
     refs = {name: all_refs[name] for name in native_results if name in all_refs}
     trace, seed = _in_required_precision(as_run, all_refs, call), int(case_hash[:_SEED_DIGITS], 16)
@@ -55,12 +57,14 @@ def choose_rules(
         remaining = [name for name in remaining if name not in taken]
     # Then let each record accept the other correct values: for other orders of ties, near a discontinuity, for other
     # routings, and where PyTorch defines no result.
+    fixed = {name: record for name, record in chosen.items() if not isinstance(record, Random)}
+    context.refs = {name: ref for name, ref in refs.items() if name in fixed}
     alternatives = {name: sides.Alternatives(chosen[name]) for name in refs if name in context.may_flip}
-    tie_orders.allow_tie_orders(context, chosen, alternatives)
+    tie_orders.allow_tie_orders(context, fixed, alternatives)
     sides.allow_flips(context, alternatives)
-    _free_rerouted_elements(context, chosen)
-    undefined.allow_undefined(context, chosen)
-    return list(chosen.values()), context.notes
+    _free_rerouted_elements(context, fixed)
+    undefined.allow_undefined(context, fixed)
+    return list((chosen | fixed).values()), context.notes
 
 
 def _free_rerouted_elements(context: DerivationContext, chosen: Mapping[str, Expected]) -> None:
