@@ -12,7 +12,7 @@ import sys
 
 import torch
 
-from goldens.compare.call import judge_random
+from goldens.compare.draws.judging import judge_draws
 from goldens.compare.rules import ComparisonOptions
 from goldens.execution.base.tensors import to_array
 from goldens.execution.calling import calls, seeding, user_code
@@ -39,6 +39,7 @@ class RecordedCase:
         recorded, self.call = Recorder().record(RecordTask(self.case, {}, None)), self.case.call
         self.golden = GoldenFile(Blob("golden", data=recorded.file), self.case.hash, recorded.outputs_digest)
         self.inputs = InputCache().build(self.call, self.call.tensors(), None)
+        self.records = [self.golden.expected(tensor) for tensor in self.golden.meta.tensors]
 
     def replay(self, kernel, seed):
         """Return the result of a whole eager replay of ``kernel``."""
@@ -50,7 +51,6 @@ class RecordedCase:
 
     def judge_draws(self, kernel, seed):
         """Return the verdict on the draws of ``kernel``. This leaves out the checks that do not depend on the seed."""
-        parameters = self.golden.meta.random_parameters()
         args, _ = calls.build_arguments(self.call, calls.place(self.call.tensors(), self.inputs, CPU))
         if self.call.grad:
             output = self.golden.meta.tensors[0]
@@ -58,11 +58,11 @@ class RecordedCase:
             incoming = torch.from_numpy(incoming).to(args[0].requires_grad_().dtype)
         seeding.seed_generators(seed, CPU)
         results = []
-        for _ in range(max(params["calls"] for params in parameters.values())):
+        for _ in range(self.records[0].calls):
             tensors = [kernel(*args)]
             tensors += torch.autograd.grad(tensors, args[0], [incoming]) if self.call.grad else ()
-            results.append({name: to_array(tensor).copy() for name, tensor in zip(parameters, tensors)})
-        return judge_random(self.golden, results)
+            results.append({record.name: to_array(tensor).copy() for record, tensor in zip(self.records, tensors)})
+        return judge_draws(self.records, results)
 
 
 def count_alarms(op, seeds):
@@ -74,9 +74,10 @@ def count_alarms(op, seeds):
         for seed in range(seeds):
             verdict = cases[seed % len(cases)].judge_draws(kernel, seed)
             problems += [f"seed {seed}: {failure.message}" for failure in verdict.failures[:1]]
-            highest = max(highest, *(output.score or 0 for output in verdict.outputs.values()))
+            highest = max(highest, *verdict.scores.values())
         for problem in problems[:3]:
             print(f"  false alarm in {op.name}: {problem}")
+        print(f"{op.name}: {len(problems)} alarms", file=sys.stderr)
         yield from (len(problems), f"{highest:.2f}")
 
 

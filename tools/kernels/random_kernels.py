@@ -54,7 +54,8 @@ def randn_like(input):
 def multinomial(weights, count, replacement=False):
     p = wide(weights)
     if replacement:
-        return torch.from_numpy(np.stack([np.random.choice(len(row), count, p=row / row.sum()) for row in p]))
+        sums = p.cumsum(1)[:, None]
+        return torch.from_numpy((sums <= np.random.random((len(p), count, 1)) * sums[..., -1:]).sum(2))
     return torch.from_numpy(np.argsort(-p / np.random.exponential(size=p.shape))[:, :count].copy())
 
 
