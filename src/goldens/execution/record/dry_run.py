@@ -188,16 +188,16 @@ def _check_size(element_counts: Iterable[int], max_elements: int) -> None:
 
 
 def _check_trace(inputs: Mapping[str, Input], max_elements: int, accepted: list[Trace], trace: Trace) -> None:
-    """Reject a call whose ``trace`` (its list of ATen ops) is too large, random, uninitialised or undefined.
+    """Reject a call whose ``trace`` (its list of ATen ops) is too large, uninitialised or undefined.
 
     Otherwise append the trace to ``accepted``, for later checks. This runs before the costly part of recording.
     """
     _check_size((length for _, length in trace.storages.values()), max_elements)
     for step in trace.steps:
-        # The recorder misses a random op that draws nothing, as for an empty result or a permutation of one element.
-        # Any kernel would pass such a case.
-        if step.is_tagged_random and not any(word in step.name for word in aten.CONDITIONALLY_RANDOM):
-            raise Unrecordable("random", f"{step.name} is a random op, and its results cannot be judged")
+        # Any kernel would pass a random op that draws nothing, as for an empty result or a permutation of one element.
+        may_not_draw = any(word in step.name for word in aten.CONDITIONALLY_RANDOM)
+        if step.is_tagged_random and not step.draws and not may_not_draw:
+            raise Unrecordable(rejections.UNINFORMATIVE, f"{step.name} is a random op, and draws nothing here")
         if step.name in aten.UNINITIALISED and len(trace.steps) == 1:
             raise Unrecordable("uninitialised", f"the result of {step.name} is uninitialised memory")
     needs_finite = any(step.name in aten.NEED_FINITE_INPUTS for step in trace.steps)
@@ -327,8 +327,8 @@ def _check_bool_bytes_change_nothing(under_test: calls.OpUnderTest, call: Call, 
     if all(fast_digest(normalized[position]) == base_input.digest for position, base_input in inputs.items()):
         return
     normalized_inputs = {position: Input(values, fast_digest(values)) for position, values in normalized.items()}
-    original_results = _normalized_digests(NativeRun(under_test, call, inputs).observed)
-    normalized_results = _normalized_digests(NativeRun(under_test, call, normalized_inputs).observed)
+    original_results = _normalized_digests(NativeRun(under_test, call, inputs, may_draw=True).observed)
+    normalized_results = _normalized_digests(NativeRun(under_test, call, normalized_inputs, may_draw=True).observed)
     if original_results != normalized_results:
         raise Unrecordable(rejections.UNDEFINED, "the CPU's result depends on which byte stands for true")
 
