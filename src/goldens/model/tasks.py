@@ -245,6 +245,7 @@ class DryRunResult(msgspec.Struct, tag=True):
     reason: str = ""
     results: list[tuple[str, tuple[int, ...]]] = []  # the dtype and the shape of each tensor that it returned
     digest: str = ""  # of its results and of the inputs that it changed, to tell whether two calls did the same
+    cost: float = 1.0  # if its golden was computed: as how many ordinary cases it counts, in time to record and replay
     arrays: dict[str, ArrayBytes] = {}  # for a ``PlainRunTask``: its results and its final inputs, by name
 
 

@@ -28,6 +28,7 @@ class DerivationContext:
     reference: str
     seed: int  # for random draws. It comes from the case hash, so recording is repeatable.
     is_lowered: bool  # the trace was changed to use float32 where the call used float64
+    is_rough: bool = False  # errors are estimated from few runs and then widened; the records will not be stored
     # The modules in rules/ update these:
     # Maps each dtype in the trace to the one that reruns use. It stays float64 unless rules/calibrated.py finds that
     # the trace does not run in float64.

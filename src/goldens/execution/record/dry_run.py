@@ -46,6 +46,7 @@ _INPUTS = InputCache(max_bytes=32 << 20)  # a variation leaves most inputs of a 
 _BYTES_PER_ELEMENT = 256
 _MIN_ELEMENTS, _MAX_CALL_BYTES = 2**21, 2 << 30  # whatever the size limit is
 _MAX_DIGESTED_ELEMENTS = 2**14
+_RANDOM_COST, _ORDINARY_RESULTS = 4.0, 4
 _MAX_RESULTS = 256  # each result tensor takes milliseconds to record
 
 
@@ -83,18 +84,7 @@ def try_call(task: DryRunTask) -> DryRunResult:
         if task.checks_golden and not call.raises:
             # This check comes first, because the others give arbitrary answers for a call that reads past its input.
             overreads.reject_if_overreads(under_test, call, inputs)
-        if task.checks_golden or call.raises:
-            traces: list[Trace] = []
-            check_trace = partial(_check_trace, inputs, task.max_elements, traces)
-            golden = _ComputedGolden(*recorder.compute_golden(under_test, call, task.case.hash, inputs, check_trace))
-            _check_golden(golden.meta)
-            _check_gradients_are_finite(golden)
-            if task.plain_results is not None:
-                plain_kernels.reject_if_they_disagree(golden, task.plain_results, inputs)
-            for trace in traces:
-                overflows.reject_if_overflow_matters(golden, trace, inputs)
-            _check_layout_changes_nothing(under_test, golden, inputs)
-            _check_bool_bytes_change_nothing(under_test, call, inputs)
+        cost = _cost_of(_sound_golden(under_test, task, inputs)) if task.checks_golden or call.raises else 1.0
     except operators.UnknownOperator:
         raise
     except Unrecordable as error:
@@ -103,7 +93,41 @@ def try_call(task: DryRunTask) -> DryRunResult:
         return DryRunResult(rejections.RAISES_ON_CPU, str(error))
     except MemoryError:
         return DryRunResult(rejections.TOO_LARGE, "it does not fit the memory")
-    return DryRunResult(results=results, digest=digest)
+    return DryRunResult(results=results, digest=digest, cost=cost)
+
+
+def _sound_golden(
+    under_test: calls.OpUnderTest, task: DryRunTask, inputs: Mapping[str, Input], is_rough: bool = True
+) -> GoldenMeta:
+    """Compute and return the golden of the task's call, and reject the call unless it is a sound case.
+
+    If ``is_rough``, the budgets are estimated from few runs, and are wider than those that ``record`` will store. So a
+    call that is informative here will be informative then. A result that fails a rough budget gets a second try with
+    the real one.
+    """
+    call = task.case.call
+    traces: list[Trace] = []
+    check_trace = partial(_check_trace, inputs, task.max_elements, traces)
+    golden = _ComputedGolden(*recorder.compute_golden(under_test, call, task.case.hash, inputs, check_trace, is_rough))
+    try:
+        _check_golden(golden.meta)
+        _check_gradients_are_finite(golden)
+        for trace in traces:
+            overflows.reject_if_overflow_matters(golden, trace, inputs)
+        if task.plain_results is not None:
+            plain_kernels.reject_if_they_disagree(golden, task.plain_results, inputs)
+        _check_layout_changes_nothing(under_test, golden, inputs)
+    except Unrecordable as error:
+        if is_rough and error.kind in (rejections.CPU_FAILS, rejections.KERNELS_DIFFER, rejections.DEPENDS_ON_LAYOUT):
+            return _sound_golden(under_test, task, inputs, is_rough=False)
+        raise
+    _check_bool_bytes_change_nothing(under_test, call, inputs)
+    return golden.meta
+
+
+def _cost_of(golden: GoldenMeta) -> float:
+    """Return as how many ordinary cases a case counts. It is more if it has many results, or needs many calls."""
+    return _RANDOM_COST if golden.random_parameters() else max((len(golden.tensors) - _ORDINARY_RESULTS) / 2, 1.0)
 
 
 def run_plainly(task: PlainRunTask) -> DryRunResult:

@@ -53,5 +53,6 @@ def reject_if_they_disagree(golden: Golden, results: Mapping[str, ArrayBytes], i
         if not found or (found.dtype, found.shape) != (wanted.dtype, wanted.shape):
             raise Unrecordable(rejections.KERNELS_DIFFER, f"the plain kernels give no such {wanted.name}")
         arrays[wanted.name] = np.frombuffer(found.data, dtypes.to_numpy(found.dtype)).reshape(found.shape)
-    for failure in judge_tensors(golden, normalize_bool_bytes(arrays, inputs), ComparisonOptions(), {}).failures:
+    arrays = normalize_bool_bytes(arrays, inputs)
+    for failure in judge_tensors(golden, arrays, ComparisonOptions(), {}, random_results=[]).failures:
         raise Unrecordable(rejections.KERNELS_DIFFER, f"with the plain kernels, {failure.tensor}: {failure.message}")

@@ -119,6 +119,7 @@ def compute_golden(
     case_hash: str,
     inputs: Mapping[str, Input],
     check_trace: Callable[[Trace], None] = lambda trace: None,
+    is_rough: bool = False,
 ) -> tuple[GoldenMeta, dict[str, Array]]:
     """Run the reference, and return the golden's metadata and its arrays by dataset name.
 
@@ -130,6 +131,7 @@ def compute_golden(
         case_hash: The hash of the case. It also seeds the random runs that estimate the budgets.
         inputs: The values of the buffers behind the input tensors, by argument position.
         check_trace: Called with the trace before the costly choice of rules. It may raise to refuse the call.
+        is_rough: Estimate the budgets quickly and widely. Such a golden must not be stored.
 
     Raises:
         Unrecordable: If the call has no single correct result, or does not raise as the case says.
@@ -140,7 +142,7 @@ def compute_golden(
         return meta, {}  # the call raised, as the case expects
     trace, refs, judged = observed
     check_trace(trace)
-    expected, notes = choose_rules(trace, refs, judged, call, case_hash)
+    expected, notes = choose_rules(trace, refs, judged, call, case_hash, is_rough)
     meta.notes += notes
 
     is_random = any(step.draws for step in trace.steps)

@@ -6,20 +6,35 @@ useful cases come first, so a lower limit gives the first cases of a higher limi
 """
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from random import Random
 from typing import Any, NamedTuple
 
 from goldens.errors import Unrecordable
 from goldens.model import rejections
+from goldens.model.ops import is_function_or_program, short_name
 from goldens.model.signatures import Signature
 from goldens.model.tasks import DryRunResult
 from goldens.model.traits import EAGER_ONLY_TAG, GENERATED_TAG, NEIGHBOUR_TAG
 from goldens.mutation import axes, constraints
-from goldens.mutation.generate import agreements, bounds, dtypes, gradients, layouts, neighbours, plans, refusals, seeds, sizes
+from goldens.mutation.generate import (
+    agreements,
+    bounds,
+    dtypes,
+    gradients,
+    guesses,
+    layouts,
+    neighbours,
+    plans,
+    refusals,
+    seeds,
+    sizes,
+)
 from goldens.mutation.generate.composer import Composer
 from goldens.mutation.generate.covering import Coverage
 from goldens.mutation.generate.origins import Origin
@@ -35,6 +50,7 @@ _LOW_RANK_WEIGHT = 0.25  # at a model's sizes, for a seed with fewer axes than o
 _TRIES_PER_CASE = 8
 _MAX_FAILED_TRIES = 300  # in a row
 _MAX_LOST_WORKERS = 40
+_MIN_COST_LIMIT = 1000  # costly cases end an op early only if they count as more ordinary cases than this
 _TRIES_PER_TURN = 8  # of a plan other than the ordinary one
 _MAX_FAILED_TURNS = 3  # in a row; after these, the op gets no more cases of that plan
 _MAX_NEIGHBOURS = 6  # that follow one call
@@ -104,6 +120,7 @@ class Generator:
         )
         self._coverages: dict[Plan, Coverage] = defaultdict(partial(Coverage, random))
         self._hashes: set[str] = set()
+        self._cost = 0.0  # of the cases so far, where an ordinary case costs 1
         self._error_samples: list[MutableCall] = []  # the samples that must raise, and that have no case yet
         self._seeds: list[MutableCall] = []
         self._analysed_seeds: dict[int, Seed] = {}  # by index in `_seeds`
@@ -115,14 +132,18 @@ class Generator:
     def generate(self, find_calls: Callable[[], list[MutableCall]], limit: int) -> GenerationResult:
         """Generate up to ``limit`` different cases from the valid calls that ``find_calls`` returns.
 
-        There are fewer if too many tries give no new case, or if too many calls crash or time out. There are none if
-        ``find_calls`` raises ``Unrecordable``, which is counted as a rejection.
+        There are fewer if they are costly, if too many tries give no new case, or if too many calls crash or time out.
+        There are none if ``find_calls`` raises ``Unrecordable``, which is counted as a rejection.
         """
         try:
             calls = find_calls()
         except Unrecordable as error:
             self._result.note_rejection(DryRunResult(error.kind, str(error)))
             return self._result
+        calls = [
+            guesses.with_roles_from_names(call, self._validator.signature(call.op)) if self._trusts(call) else call
+            for call in calls
+        ]
         self._always_equal_axes = agreements.always_equal_axes([call for call in calls if not call.raises])
         self._error_samples = [call for call in calls if call.raises and not self._origin.only_in_place]
         for candidates in seeds.choose_seeds(calls):
@@ -132,7 +153,7 @@ class Generator:
         next_turns, failed_turns = {plan: plan.first for plan in self._occasional}, Counter[Plan]()
         for _ in range(_TRIES_PER_CASE * limit + _MAX_FAILED_TRIES if self._seeds else 0):
             if plan := next((plan for plan, turn in next_turns.items() if turn <= len(cases)), None):
-                has_case = any(self._try_plan(plan) for _ in range(_TRIES_PER_TURN))
+                has_case = self._take_turn(plan)
                 failed_turns[plan] = 0 if has_case else failed_turns[plan] + 1
                 next_turns[plan] += plan.period
                 if failed_turns[plan] == _MAX_FAILED_TURNS:
@@ -140,10 +161,16 @@ class Generator:
             else:
                 failed_tries = 0 if self._try_plan(self._ordinary) else failed_tries + 1
             lost_workers = sum(self._result.left_out[kind] for kind in rejections.NEED_WORKER_RESTART)
-            if len(cases) >= limit or failed_tries == _MAX_FAILED_TRIES or lost_workers >= _MAX_LOST_WORKERS:
+            is_full = len(cases) >= limit or self._cost >= max(limit, _MIN_COST_LIMIT)
+            if is_full or failed_tries == _MAX_FAILED_TRIES or lost_workers >= _MAX_LOST_WORKERS:
                 break
         del cases[limit:]
         return self._result
+
+    def _trusts(self, call: MutableCall) -> bool:
+        """Return whether the op of ``call`` may trust its caller and check very little, as torch's private ops do."""
+        is_private = re.match("_[a-z]", short_name(call.op)) and not is_function_or_program(call.op)
+        return self._origin.is_guessed or bool(is_private)
 
     def _add_seed(self, candidates: Sequence[MutableCall]) -> None:
         """Add the first of ``candidates`` that the CPU accepts as a seed, or else count a rejection.
@@ -179,8 +206,7 @@ class Generator:
         """Find by dry runs which axes of ``seed`` resize together and how small they can be, and its inputs' roles."""
         validator = self._validator
         parameters = parameters_of(seed, validator.signature(seed.op))
-        # Nothing but a guessed seed itself shows which of its axes must be equal.
-        equal = agreements.equal_axes(seed) if self._origin.is_guessed else self._always_equal_axes
+        equal = agreements.equal_axes(seed) if self._trusts(seed) else self._always_equal_axes
         unchecked = agreements.unchecked_pairs(seed, equal, validator.accepts)
         groups = axes.find_groups(
             seed, parameters, lambda call: agreements.are_equal(unchecked, call) and validator.accepts(call)
@@ -188,11 +214,19 @@ class Generator:
         groups += axes.find_counts(seed, parameters, groups, validator.dry_run)
         small_sizes, divisors = sizes.smallest_sizes(seed, groups, validator), dtypes.divisors_of(seed, validator)
         differentiable = gradients.differentiable_inputs(seed, validator) if self._has_gradients else []
-        needs_dense = self._origin.is_guessed and layouts.ignores_strides(seed, validator)
+        needs_dense = self._trusts(seed) and layouts.ignores_strides(seed, validator)
         return Seed(seed, parameters, groups, small_sizes, divisors, unchecked, differentiable, needs_dense)
 
-    def _try_plan(self, plan: Plan) -> bool:
-        """Try once to make a case by ``plan``, with any neighbours. Return whether a new case was added."""
+    def _take_turn(self, plan: Plan) -> bool:
+        """Try a few times to make a case by ``plan``, and return whether one was added."""
+        attempts = (self._try_plan(plan) for _ in range(_TRIES_PER_TURN))
+        return any(islice((is_added for is_added in attempts if is_added is not None), plan.checks_per_turn))
+
+    def _try_plan(self, plan: Plan) -> bool | None:
+        """Try once to make a case by ``plan``, with any neighbours.
+
+        Return whether a new case was added, or None if no call came as far as the full check.
+        """
         coverage = self._coverages[plan]
         if plan.kind == plans.ERRORS and self._error_samples and self._random.random() < 0.5:
             return self._try_error_sample(self._error_samples.pop(0), coverage)
@@ -208,7 +242,7 @@ class Generator:
             composer.call = refusals.as_raising(composer.call)
         if not is_composed:
             coverage.note_rejected(seed_choice, [], is_fatal=False)
-            return False
+            return None
         if not self._add_case(composer.call, composer.chosen, validator, coverage):
             return False
         if plan.kind == plans.NEIGHBOURS:
@@ -253,6 +287,7 @@ class Generator:
             self._note_rejection(outcome, chosen)
         elif serialized.case.hash not in self._hashes:
             self._hashes.add(serialized.case.hash)
+            self._cost += outcome.cost
             self._result.cases.append(GeneratedCase(serialized, chosen[1:]))
             return True
         return False

@@ -18,16 +18,17 @@ from goldens.model.signatures import Parameter, Signature
 from goldens.mutation.layout import Layout, Shape
 from goldens.mutation.mutable_call import Key, MutableCall, Symbol
 from goldens.mutation.operand import Operand, Recipe
-from goldens.mutation.parameters import common_values, is_axis_parameter
+from goldens.mutation.parameters import common_values, is_axis_parameter, parameters_of
 from goldens.mutation.validator import Validator
 
-_MAX_GUESSES, _ENOUGH_CALLS, _MAX_CRASHES = 600, 48, 5
+_MAX_GUESSES, _ENOUGH_CALLS, _MAX_CRASHES = 600, 20, 5
 _PLAIN_GUESSES = 120  # in these first ones, all tensors have one shape, unless their names say otherwise
 # The shape of the first tensor. All sizes differ, so two axes are equal only where that is meant.
 _SHAPES = ((6, 8), (6, 8), (3, 6, 8), (2, 3, 6, 8), (8,))
 _SECOND_ITEM_SHAPE = (7,)  # a list has two tensors
 _INDICES = re.compile(r"(\w+_)?(index|indices|idx|ids?|target|labels?|positions?)")
-_SINGLE_NUMBERS = {"steps?": (1.0, 3.0, 1000.0), "found_inf": (0.0,), "(grad|inv)_scale": (4.0,), "lr": (0.01,)}
+# Tensors that hold one number, which an optimizer keeps in float32 whatever its data is, and their usual values.
+_SINGLE_NUMBERS = {r"(\w+_)?steps?": (1, 3, 1000), "found_inf": (0,), "(grad|inv)_scale": (4,), "lr": (0.01,)}
 _NOT_NEGATIVE = re.compile(r"(\w+_)?(sqs?|sums?|var|variance|std|rstd|invstd)")
 _CHANCE_OF_OPTIONAL, _CHANCE_OF_EMPTY_LIST = 0.35, 0.12
 
@@ -54,6 +55,21 @@ def guess_calls(op: str, validator: Validator) -> list[MutableCall]:
             "write one case of it, with a reference if the CPU lacks the op, and generate --from that",
         )
     return calls
+
+
+def with_roles_from_names(call: MutableCall, signature: Signature) -> MutableCall:
+    """Return ``call`` with the tensors marked whose values an op may rely on, judging by their parameters' names.
+
+    A single number, such as a count of steps, keeps its value and its dtype. A sum of squares stays in its range.
+    """
+    parameters, changes = parameters_of(call, signature), {}
+    for place, operand in call.inputs.items():
+        name = parameters[place[0]].name
+        if operand.numel == 1 and any(re.fullmatch(pattern, name) for pattern in _SINGLE_NUMBERS):
+            changes[place] = replace(operand, is_index=True, is_fixed=True)
+        elif _NOT_NEGATIVE.fullmatch(name):
+            changes[place] = replace(operand, is_unchecked=True)
+    return call.with_changes(changes)
 
 
 def _is_destination(parameter: Parameter) -> bool:
@@ -148,15 +164,14 @@ class _Guess:
         """Return one tensor of ``shape``, with the dtype and the values that the name of ``parameter`` suggests."""
         name, layout = parameter.name, Layout.plain(len(shape))
         for pattern, numbers in _SINGLE_NUMBERS.items():
-            if re.fullmatch(rf"(\w+_)?{pattern}", name):  # an optimizer keeps these in float32, whatever its data is
-                fill = Recipe("constant", (self._random.choice(numbers),))
-                return Operand("float32", (), Layout.plain(0), fill, is_index=True, is_fixed=True)
+            if re.fullmatch(pattern, name):
+                return Operand("float32", (), Layout.plain(0), Recipe("constant", (self._random.choice(numbers),)))
         if _INDICES.fullmatch(name):
             operand = Operand("int64", shape, layout, value_range=(0, 1), is_index=True)
         elif name.endswith("mask"):
             operand = Operand("bool", shape, layout, value_range=(0, 1), is_index=True)
         elif _NOT_NEGATIVE.fullmatch(name):
-            operand = Operand("float32", shape, layout, value_range=(0.25, 2.0), is_unchecked=True)
+            operand = Operand("float32", shape, layout, value_range=(0.25, 2.0))
         else:
             operand = Operand("float32", shape, layout, value_range=(-2.0, 2.0))
         return replace(operand, fill=operand.values(name))

@@ -5,18 +5,18 @@ the same branch in a kernel. A *gap* is the number of elements by which an axis'
 *slab* is the part of a tensor at one index of its outermost axis. A *place* is the path to a tensor in the arguments.
 """
 
-from goldens.model import rejections
-from goldens.mutation.validator import Validator
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from goldens.model import rejections
 from goldens.model.npu import BASE_FORMATS
 from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.layout import Layout, Shape
 from goldens.mutation.mutable_call import MutableCall, Place, position_of
 from goldens.mutation.operand import Operand
+from goldens.mutation.validator import Validator
 
 Arrange = Callable[[Shape], Layout]  # makes a layout for a given shape
 _SHARING_FAMILIES = ("expanded", "overlapping")  # elements share memory, so they cannot hold arbitrary values

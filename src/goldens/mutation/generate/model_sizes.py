@@ -17,7 +17,7 @@ from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.mutable_call import MutableCall
 
 # The most elements in one tensor, for the cases of each of the three functions that list variations.
-MAX_MODEL_ELEMENTS, MAX_LARGE_ELEMENTS, MAX_LOGITS_ELEMENTS = 2**19, 2**21 + 2**10, 2**25 + 2**20
+MAX_MODEL_ELEMENTS, MAX_LARGE_ELEMENTS, MAX_LOGITS_ELEMENTS = 300_000, 2**21 + 2**10, 2**25 + 2**20
 _MAX_MODEL_WORK, _MAX_LARGE_WORK = 2**26, 2**27
 
 _HEAD_WIDTHS = (64, 64, 64, 128, 128, 128, 32, 80, 96, 256)  # a repeated value is chosen more often
@@ -69,7 +69,7 @@ def logits_variations(call: MutableCall, context: Context) -> Iterator[Variation
     Only an op whose result is far larger than its inputs, such as a matrix product, gets one. With inputs of that
     size too, the case would take minutes to record.
     """
-    for first, second in permutations(context.seed.groups, 2):
+    for first, second in permutations(context.seed.groups, 2) if call.inputs else ():
         small = _with_shortest_axes(call, context, keeping=(first, second))
         probe = axes.resized(axes.resized(small, first, 11), second, 13)
         results = context.validator.dry_run(probe).results
@@ -129,7 +129,7 @@ def _resized_within(
 
     others = [group for group in context.seed.groups if group not in required]
     for group in others:
-        for size in context.seed.small_sizes[group][:2][-1:]:
+        for size in [size for size in context.seed.small_sizes[group] if size > 1][-1:]:
             call = axes.resized(call, group, size)
     for group, size in required.items():
         call = axes.resized(call, group, size)

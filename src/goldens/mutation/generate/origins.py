@@ -16,6 +16,7 @@ from goldens.model.case import CaseData
 from goldens.model.ops import UNUSABLE_OP, short_name
 from goldens.model.patterns import compile_wildcard
 from goldens.model.tasks import Blob, Died, Evaluated, MatchedNames, NamesTask, Refused, SamplesTask, Source
+from goldens.model.traits import GENERATED_TAG
 from goldens.mutation.generate.guesses import guess_calls
 from goldens.mutation.generate.model_sizes import MAX_MODEL_ELEMENTS
 from goldens.mutation.mutable_call import MutableCall, mutable_call_of
@@ -65,7 +66,7 @@ def find_in_opinfo(client: WorkerClient, store: Store, patterns: Sequence[str]) 
             new = [
                 Origin(f"{name}_", partial(_opinfo_calls, name), True) for name in answer.names[out_of_place[pattern]]
             ]
-        new = new or _origins_from_cases(store, Selection(), [pattern])
+        new = new or _origins_from_cases(store, Selection(), [pattern], uses_generated=not answer.with_schema[pattern])
         new = new or [
             Origin(_label(op), partial(_guessed_calls, op), is_guessed=True) for op in answer.with_schema[pattern]
         ]
@@ -112,8 +113,13 @@ def find_in_store(store: Store, selects: Sequence[str], patterns: Sequence[str])
     return found
 
 
-def _origins_from_cases(store: Store, selection: Selection, patterns: Sequence[str]) -> list[Origin]:
-    """Group the selected cases by op, and return an origin for each op that matches ``patterns`` (all, if empty)."""
+def _origins_from_cases(
+    store: Store, selection: Selection, patterns: Sequence[str], uses_generated: bool = True
+) -> list[Origin]:
+    """Group the selected cases by op, and return an origin for each op that matches ``patterns`` (all, if empty).
+
+    Without ``uses_generated``, the cases that ``generate`` wrote earlier are ignored.
+    """
     by_op: dict[str, list[CaseData]] = defaultdict(list)
     code: dict[str, Source | None] = {}
     for name, file in suite_files(store).items():
@@ -125,6 +131,8 @@ def _origins_from_cases(store: Store, selection: Selection, patterns: Sequence[s
                 f"{suite.label} is new or has changed, so its cases are not known; run `goldens record {name}`"
             )
         for case in selection.pick(suite.cases):
+            if GENERATED_TAG in case.tags and not uses_generated:
+                continue
             if case.op != UNUSABLE_OP and (not patterns or any(_matches_op(pattern, case.op) for pattern in patterns)):
                 by_op[case.op].append(case)
                 code |= {case.op: suite.source} if case.uses_code else {}

@@ -49,6 +49,7 @@ class Plan(NamedTuple):
     period: int = 0  # the number of cases from one of its turns to the next
     dtypes: tuple[str, ...] = ()  # if set, only these are used, unless the op or the user's choice has none of them
     max_elements: int = model_sizes.MAX_LARGE_ELEMENTS  # in one tensor
+    checks_per_turn: int = 4  # a turn ends without a case after this many calls have failed the full check
 
     def without_gradients(self) -> "Plan":
         """Return the plan without the stage that adds gradients."""
@@ -97,7 +98,7 @@ OCCASIONAL = (
         first=8,
         period=22,
         dtypes=dtypes.MODEL_DTYPES,
-        max_elements=model_sizes.MAX_MODEL_ELEMENTS + 2**10,
+        max_elements=model_sizes.MAX_MODEL_ELEMENTS * 2,
     ),
     Plan(
         MODEL_SIZES,
@@ -106,8 +107,9 @@ OCCASIONAL = (
             Stage(gradients.gradient_variations, 0.2),
             _SPREAD_INDICES,
         ),
-        first=150,
-        period=160,
+        first=120,
+        period=180,
+        checks_per_turn=2,
         dtypes=dtypes.MODEL_DTYPES,
     ),
     Plan(
@@ -117,6 +119,7 @@ OCCASIONAL = (
         period=1000,
         dtypes=("float32",),
         max_elements=model_sizes.MAX_LOGITS_ELEMENTS,
+        checks_per_turn=1,
     ),
     Plan(
         FAR_OFFSETS,

@@ -45,6 +45,7 @@ Results = Mapping[str, torch.Tensor]  # the results of one run, by tensor name
 RUNS = 16  # the RMS of this many runs is within about a fifth of the true RMS
 _RUNS_OF_ONE_FUNCTION = 8  # each element has few errors, so they seldom cancel
 STORED_BITS = 4  # significant bits of a stored error estimate. Any further bits would be sampling noise.
+_ROUGH_RUNS, _ROUGH_MARGIN = 3, 2  # for a rough estimate, which should not be below the real one
 # The CPU's own float32 kernel is a correct one. Where its error is above 4u·|r|, another kernel's may be too. So k·s is
 # at least 4 times the excess. Tuned.
 _NORMAL_ERROR_UNITS, _MARGIN_OVER_CPU = 4, 4
@@ -166,7 +167,7 @@ class Calibration:
         """
         thresholds = {name: self.flip_threshold(name, SAFETY_FACTOR * math.sqrt(self.unit(name))) for name in self.refs}
         distances = {name: RmsDistance(values, thresholds[name]) for name, values in self.references.items()}
-        runs = self._runs_needed()
+        runs = min(self._runs_needed(), _ROUGH_RUNS if self.context.is_rough else RUNS)
         self.noise.is_constant = runs == 1
         for _ in range(runs):
             self._add_perturbed_run(distances)
@@ -186,6 +187,8 @@ class Calibration:
         finite, or is a flip by ``threshold``.
         """
         estimate, expected = distances.root_mean_square(), self.references[name]
+        if self.context.is_rough:
+            estimate *= _ROUGH_MARGIN
         for slab in slabs(estimate.shape):  # block by block, to keep the temporaries small
             cpu_error = distance_between(float32[slab], expected[slab], threshold)
             excess = cpu_error - expected[slab].abs() * (_NORMAL_ERROR_UNITS * self.unit(name))

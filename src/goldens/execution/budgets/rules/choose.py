@@ -26,7 +26,12 @@ _SEED_DIGITS = 15  # hexadecimal digits of the case hash. They make 60 bits, whi
 
 
 def choose_rules(
-    as_run: Trace, all_refs: Mapping[str, Ref], native_results: Mapping[str, Array], call: Call, case_hash: str
+    as_run: Trace,
+    all_refs: Mapping[str, Ref],
+    native_results: Mapping[str, Array],
+    call: Call,
+    case_hash: str,
+    is_rough: bool = False,
 ) -> tuple[list[Expected], list[str]]:
     """Return a record for each tensor in ``native_results``, and any notes that the user should see.
 
@@ -37,6 +42,7 @@ def choose_rules(
         native_results: The values that the ordinary CPU call gave for each tensor that is to be judged.
         call: The call as data. Only its ``reference`` is used: the case's setting for how to compute the output.
         case_hash: Hexadecimal digits, from which the random seed is taken.
+        is_rough: Estimate the budgets quickly and widely, only to learn whether the call would be a sound case.
 
     Raises:
         Unrecordable: The call has no unique result, because it depends on an order of ties or on arbitrary signs.
@@ -45,7 +51,7 @@ def choose_rules(
     refs = {name: all_refs[name] for name in native_results if name in all_refs}
     trace, seed = _in_required_precision(as_run, all_refs, call), int(case_hash[:_SEED_DIGITS], 16)
     routing.pin_routers(trace)
-    context = DerivationContext(trace, refs, native_results, call.reference, seed, is_lowered=trace is not as_run)
+    context = DerivationContext(trace, refs, native_results, call.reference, seed, trace is not as_run, is_rough)
     # Start with the ``exact`` rule for all. Empty tensors keep it, and so do Python numbers that have no ``Ref``.
     chosen: dict[str, Expected] = {
         name: Exact(name=name, dtype=context.dtype_of(name), values=values) for name, values in native_results.items()
