@@ -63,7 +63,7 @@ def generated(tmp_path_factory):
 
 def test_generate_varies_everything_and_a_correct_kernel_passes_all(generated):
     kinds = {tag.partition(":")[0] for tag in tags(generated, "g/addmm.*")}
-    assert {"dtype", "size", "shape", "argument", "values", "layout", "form"} <= kinds
+    assert {"dtype", "size", "shape", "argument", "values", "layout", "form", "gradient", "error", "neighbour"} <= kinds
     ops = Counter(line["op"] for line in generated.listed("g/addmm.*", "g/fill_.*").values())
     assert ops["torch.fill_"] == ops["torch.addmm"] + ops["torch.Tensor.addmm_"] == 250 and ops["torch.Tensor.addmm_"]
     assert (
@@ -78,6 +78,28 @@ def test_its_cases_catch_reported_bugs_and_the_summary_names_the_trigger(generat
     done = generated.replay("g/fill_.*", "g/addmm.*", *kernels, code=1)
     assert {result["op"] for result in done.results if result["status"] == "fail"} == {"torch.fill_", "torch.addmm"}
     assert [line for line in done.out.splitlines() if "cases of torch.fill_" in line and "layout:offset" in line]
+
+
+def test_calls_that_must_raise_are_a_known_skip_in_compiled_mode(generated):
+    done = generated.replay("g/addmm.*", "--tag=eager-only", mode="eager,compiled")
+    assert set(done.statuses("eager").values()) == {"pass"} and set(done.statuses("compiled").values()) == {"skip"}
+
+
+def test_an_extensions_op_needs_only_its_name_however_slowly_opinfo_loads(empty):
+    slow = """
+import sys, time
+
+class Slow:
+    def find_spec(self, name, path=None, target=None):
+        time.sleep(5 * (name == "torch.testing._internal.common_methods_invocations"))
+
+sys.modules.pop("torch.testing._internal.common_methods_invocations", None)
+sys.meta_path.insert(0, Slow())
+"""
+    empty.write("extension.py", EXTENSION.replace("os.abort()", "pass") + slow)
+    empty.run("init", "--empty")
+    done = empty.run("generate", "--suite=g", "--op=mine::halve", "--import=extension.py", "--limit=8", "--timeout=4")
+    assert "wrote 8 cases" in done.out
 
 
 def test_a_sequence_that_every_sample_has_sorted_stays_sorted(generated):
@@ -142,6 +164,7 @@ def test_only_what_a_reference_follows_is_varied(empty):
         (["--from=absent"], "nothing is selected"),
         (["--from=small", "--op=addmm"], "no case that --from selects has the op"),
         (["--op=sum", "--limit=0"], "at least 1"),
+        (["--op=sum", "--without=gradient"], "did you mean 'gradients'"),
         (["--op=sum", "--dtype=flaot32"], "did you mean 'float32'"),
     ],
 )

@@ -1,9 +1,10 @@
+from goldens.engine.sharding import take_shard
 from goldens.model.case import NO_NPU_OPTIONS, CaseData
 from goldens.workers.batching import batches_of
 
 
-def case(name, large_input="", size=1, suite="suite", uses_code=False):
-    return CaseData(f"{suite}/{name}", "", "torch.neg", (), NO_NPU_OPTIONS, b"", size, large_input, (), uses_code)
+def case(name, large_input="", size=1, suite="suite", uses_code=False, tags=()):
+    return CaseData(f"{suite}/{name}", "", "torch.neg", tags, NO_NPU_OPTIONS, b"", size, large_input, (), uses_code)
 
 
 def batches(cases, *limits):
@@ -40,3 +41,10 @@ def test_cases_without_code_come_first_and_python_suites_are_never_mixed():
         case("d", "x", suite="first"),
     ]
     assert batches(cases, 1) == ["cd", "b", "a"]
+
+
+def test_neighbours_stay_behind_their_case_in_batches_and_in_shards():
+    cases = [case(name, "x" * (name == "D"), tags=("neighbour",) * name.isupper()) for name in "abCDefG"]
+    assert batches(cases, 4) == ["a", "bCD", "e", "fG"]
+    shards = ["".join(member.name[-1] for member in take_shard(cases, ["eager"], (index, 3))) for index in (1, 2, 3)]
+    assert sorted(shards) == ["ae", "bCD", "fG"]

@@ -257,7 +257,11 @@ def _prepare_backward(
             values = strided(base.copy(), tuple(leaf.shape), strides, 0) if call.grad_layout else upstream[index]
             placed.incoming_gradients[name] = incoming[-1], values
     if not outputs:
-        raise Unrecordable("not differentiable", "the case asks for gradients, but no output is differentiable")
+        raise Unrecordable(
+            "not differentiable",
+            "the case asks for gradients, but no output is differentiable; "
+            "for a kernel with no backward pass, remove grad, or use `generate --without gradients`",
+        )
     return outputs, incoming
 
 

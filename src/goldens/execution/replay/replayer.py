@@ -29,12 +29,17 @@ from goldens.model.ops import is_extension_op, is_function, is_program
 from goldens.model.policy import Policy
 from goldens.model.results import OK_STATUSES, Result
 from goldens.model.tasks import Replayed, ReplayTask, Setup
-from goldens.model.traits import EAGER_ONLY_TAG, SKIP_IF_UNINFORMATIVE_TAG, new_result
+from goldens.model.traits import EAGER_ONLY_TAG, NEIGHBOUR_TAG, SKIP_IF_UNINFORMATIVE_TAG, new_result
 from goldens.model.values import TensorSpec
 from goldens.store.golden_file import GoldenFile, read_input, write_outputs
 
 _LOG_TAIL_BYTES = 2000
 _REMEDY_FOR_DECLINED = "so your code went unchecked; make it traceable, use --mode eager, or skip it in policy.toml"
+
+_NEIGHBOUR_NOTE = (
+    "the case before it is the same call but for one thing; if this case passes alone, look for a cache whose key "
+    "leaves that thing out"
+)
 
 
 class Replayer:
@@ -89,6 +94,8 @@ class Replayer:
             result.unchecked = True
         if result.status == "error" and (name := find_replacement(call.op, self._kernels)) not in (None, call.op):
             result.notes.append(f"the kernel for {name} ran; if {call.op} is called otherwise, give it its own --impl")
+        if result.status == "fail" and NEIGHBOUR_TAG in task.case.tags:
+            result.notes.append(_NEIGHBOUR_NOTE)
         result.seconds = round(time.perf_counter() - started, 4)
         # Generated code that went wrong may have written anywhere in this process's memory.
         self._may_be_corrupted |= (
