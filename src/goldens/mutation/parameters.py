@@ -16,7 +16,8 @@ _AXIS_PARAMETER_NAME = re.compile(r"(\w+_)?(dims?|axis|axes)\d?|source|destinati
 # The values that torch documents for parameters of these names, although kernels seldom check them. Each entry has the
 # lowest and the highest valid value, and some values that are common in models.
 _DOCUMENTED_RANGES: dict[str, tuple[float, float, tuple[float, ...]]] = {
-    "dropout|dropout_p|label_smoothing": (0, 1, (0.1, 0.2)),
+    "dropout|dropout_p": (0, 1, ()),
+    "label_smoothing": (0, 1, (0.1, 0.2)),
     "momentum|dampening": (0, 1, (0.9, 0.1)),
     "beta1|beta2": (0, 0.9999, (0.9, 0.999, 0.95)),
     "eps|epsilon": (0, 10, (1e-5, 1e-6, 1e-8, 1e-3)),

@@ -41,9 +41,10 @@ class CoverageSummary(NamedTuple):
 
 def summarize_coverage(op: str, generated: GenerationResult) -> CoverageSummary:
     """Count the cases, variations and pairs that were generated for ``op``."""
-    distinct = {(variation.kind, *variation.tags) for case in generated.cases for variation in case.variations}
+    variations = (variation for case in generated.cases for variation in case.variations)
+    distinct = {(variation.kind, variation.family, variation.target, variation.detail) for variation in variations}
     pairs = {
-        (first.tags[0], second.tags[0])
+        (first.kind, first.family, second.kind, second.family)
         for case in generated.cases
         for first, second in combinations(sorted(case.variations, key=lambda variation: variation.kind), 2)
         if first.kind != second.kind

@@ -58,7 +58,12 @@ class Plan(NamedTuple):
 
 
 _MODERATE_SIZES = Stage(sizes.moderate_size_variations, 1.0)
-_GRADIENTS = (Stage(gradients.gradient_variations, 0.35), Stage(gradients.incoming_layout_variations, 0.4))
+_GRADIENTS = (
+    Stage(gradients.gradient_variations, 0.33),
+    Stage(values.gradient_activation_variations, 0.7),
+    Stage(gradients.incoming_layout_variations, 0.4),
+)
+_ACTIVATIONS = Stage(values.activation_variations, 1.0)
 _FEW_ARGUMENTS = Stage(arguments.argument_variations, 0.2, is_per_target=True)
 _MARKERS = Stage(values.marker_variations, 0.4)
 _SPREAD_INDICES = Stage(values.reaching_variations, 0.9, is_per_target=True)
@@ -88,6 +93,7 @@ OCCASIONAL = (
         MODEL_SIZES,
         (
             Stage(model_sizes.model_size_variations, 1.0, is_required=True),
+            _ACTIVATIONS,
             Stage(sizes.shape_variations, 0.15),
             _FEW_ARGUMENTS,
             *_GRADIENTS,
@@ -104,6 +110,7 @@ OCCASIONAL = (
         MODEL_SIZES,
         (
             Stage(model_sizes.two_long_axes_variations, 1.0, is_required=True),
+            _ACTIVATIONS,
             Stage(gradients.gradient_variations, 0.2),
             _SPREAD_INDICES,
         ),
@@ -114,7 +121,11 @@ OCCASIONAL = (
     ),
     Plan(
         MODEL_SIZES,
-        (Stage(model_sizes.logits_variations, 1.0, is_required=True), _SPREAD_INDICES),
+        (
+            Stage(values.compressible_variations, 1.0),
+            Stage(model_sizes.logits_variations, 1.0, is_required=True),
+            _SPREAD_INDICES,
+        ),
         first=900,
         period=1000,
         dtypes=("float32",),
@@ -125,6 +136,7 @@ OCCASIONAL = (
         FAR_OFFSETS,
         (
             Stage(far_offsets.few_rows_variations, 1.0),
+            _ACTIVATIONS,
             _FEW_ARGUMENTS,
             Stage(dtypes.index_dtype_variations, 0.5),
             _SPREAD_INDICES,
@@ -139,7 +151,7 @@ OCCASIONAL = (
     Plan(ERRORS, (_MODERATE_SIZES, _FEW_ARGUMENTS, Stage(forms.in_place_variations, 0.15)), first=16, period=25),
     Plan(
         NEIGHBOURS,
-        (_MODERATE_SIZES, _FEW_ARGUMENTS, _GRADIENTS[0], _MARKERS, _SPREAD_INDICES),
+        (_MODERATE_SIZES, _FEW_ARGUMENTS, *_GRADIENTS[:2], _MARKERS, _SPREAD_INDICES),
         first=24,
         period=80,
         dtypes=dtypes.MODEL_DTYPES,

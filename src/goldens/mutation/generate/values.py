@@ -29,6 +29,7 @@ _ALL_INPUTS_FACTOR = 0.4  # multiplies the weight of a refill that is applied to
 _MASKING = {"poison": 0.8, "nan": 0.5, "infinity": 0.5, "extreme": 0.5, "huge": 0.3, "sparse": 0.3}
 _CONSTANT_MASKING = 0.8  # the same chance, for a tensor whose elements are all equal
 _NOT_FOR_GRADIENTS = ("poison", "nan", "infinity", "extreme", "huge", "tiny")
+_ACTIVATION_SIZE = 2.0
 _SEVERAL, _MAX_RUN_LENGTH = 6, 70
 _MAX_LITERAL_ELEMENTS = 20_000  # the limit for values that no recipe can generate, since those must be stored
 
@@ -38,6 +39,41 @@ def value_variations(call: MutableCall, context: Context) -> Iterator[Variation]
     for variation in _all_variations(call, context):
         if not call.grad or (variation.family not in _NOT_FOR_GRADIENTS and variation.detail != "every special"):
             yield variation
+
+
+def activation_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the variation that narrows inputs of both signs to the size of a model's activations.
+
+    Samples often range from -9 to 9. A softmax of products of those picks one element, and its gradient vanishes.
+    """
+    narrowed = {
+        place: replace(operand, value_range=(-_ACTIVATION_SIZE, _ACTIVATION_SIZE))
+        for place, operand in _default_floats(call).items()
+        if min(-operand.value_range[0], operand.value_range[1]) > _ACTIVATION_SIZE
+    }
+    if narrowed:
+        yield Variation("values", "activations", "", "", partial(call.with_changes, narrowed))
+
+
+def gradient_activation_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield ``activation_variations`` if the call checks the gradients of an op with several inputs."""
+    if call.grad and len(call.inputs) > 1:
+        yield from activation_variations(call, context)
+
+
+def compressible_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield the variation that fills the inputs with a few whole numbers, so that a huge result compresses well."""
+    refill = _refill_from(Recipe("integers", (1, 6)))
+    yield Variation("values", "whole numbers", "", "", partial(_refilled, call, list(_default_floats(call)), refill))
+
+
+def _default_floats(call: MutableCall) -> dict[Place, Operand]:
+    """Return the floating-point inputs that still have their default values, and may get others."""
+    return {
+        place: operand
+        for place, operand in call.inputs.items()
+        if dtypes.is_inexact(operand.dtype) and operand.fill is None and not (operand.is_fixed or operand.is_unchecked)
+    }
 
 
 def marker_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
