@@ -46,6 +46,17 @@ def size_of(call: MutableCall, group: AxisGroup) -> int:
     return int(call.value_at(place) if axis is None else call.operands[place].shape[axis])
 
 
+def intact_groups(call: MutableCall, groups: list[AxisGroup]) -> list[AxisGroup]:
+    """Return those of ``groups`` whose members ``call`` still has. A changed argument may have taken some away."""
+
+    def is_present(place: Place, axis: int | None) -> bool:
+        if axis is None:
+            return type(call.leaves.get(place)) is int
+        return place in call.operands and axis < len(call.operands[place].shape)
+
+    return [group for group in groups if all(is_present(*ref) for ref in group)]
+
+
 def resized(
     call: MutableCall, group: AxisGroup, size: int, kept: Array | None = None, remap_indices: bool = True
 ) -> MutableCall:

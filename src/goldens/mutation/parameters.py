@@ -13,6 +13,7 @@ from goldens.mutation.operand import Operand
 
 _AXIS_PARAMETER_NAME = re.compile(r"(\w+_)?(dims?|axis|axes)\d?|source|destination|dimension")
 
+_UNDECLARED_KEYWORDS = ("out", "requires_grad")  # torch's Python functions take these, whatever the schema says
 # The values that torch documents for parameters of these names, although kernels seldom check them. Each entry has the
 # lowest and the highest valid value, and some values that are common in models.
 _DOCUMENTED_RANGES: dict[str, tuple[float, float, tuple[float, ...]]] = {
@@ -44,7 +45,8 @@ def _overloads_for(call: MutableCall, signature: Signature) -> list[dict[Key, Pa
             index if index in call.arguments and not parameter.is_keyword_only else parameter.name: parameter
             for index, parameter in enumerate(overload)
         }
-        if all(key == "out" or (key in by_key and _fits(by_key[key], value)) for key, value in call.arguments.items()):
+        passed = {key: value for key, value in call.arguments.items() if key not in _UNDECLARED_KEYWORDS}
+        if all(key in by_key and _fits(by_key[key], value) for key, value in passed.items()):
             matching.append(by_key)
     return matching
 

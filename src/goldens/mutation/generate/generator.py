@@ -46,7 +46,7 @@ from goldens.mutation.roles import main_dtype
 from goldens.mutation.validator import SerializedCase, Validator
 
 _TRIVIAL_WEIGHT = 0.05  # for a seed with an empty input, or with only single elements
-_LOW_RANK_WEIGHT = 0.25  # at a model's sizes, for a seed with fewer axes than others
+_LOW_RANK_WEIGHT = 0.12  # at a model's sizes, for a seed with fewer axes than others
 _TRIES_PER_CASE = 8
 _MAX_FAILED_TRIES = 300  # in a row
 _MAX_LOST_WORKERS = 40
@@ -334,7 +334,8 @@ class Generator:
 
 
 def _rank_of(seed: MutableCall) -> int:
-    return max((len(operand.shape) for operand in seed.inputs.values()), default=0)
+    """Return the rank of the first input of ``seed``, or 0 if it has none."""
+    return next((len(operand.shape) for operand in seed.inputs.values()), 0)
 
 
 def _weight_of(seed: MutableCall, plan: Plan, highest_rank: int) -> float:

@@ -28,7 +28,7 @@ _TILES = (16, 28, 32, 56, 64, 100, 128, 130, 256)  # channels, and the sides of 
 _LONG_PAIRS = ((1031, 2033), (2048, 1024), (4100, 509), (8200, 255), (16400, 127), (33001, 63), (70001, 29))
 _LOGITS = (1031, 33001)  # tokens, and the words of a vocabulary
 _MAX_LOGITS_INPUT = 2**19  # elements
-_SEQUENCE_AXIS_WEIGHT, _OTHER_AXIS_WEIGHT = 3.0, 0.5
+_SEQUENCE_AXIS_WEIGHT, _OTHER_AXIS_WEIGHT = 4.0, 0.5
 
 
 def model_size_variations(call: MutableCall, context: Context) -> Iterator[Variation]:

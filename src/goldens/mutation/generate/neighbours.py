@@ -46,7 +46,7 @@ def neighbour_variations(call: MutableCall, context: Context) -> Iterator[Variat
     for variation in layouts.layout_variations(call, context):
         if variation.target != "inputs" and variation.family not in _UNUSED_FAMILIES:
             yield _as_neighbour(variation, "offset" if "offset" in variation.family else "strides", _STRIDE_WEIGHT)
-    for group in context.seed.groups:
+    for group in axes.intact_groups(call, context.seed.groups):
         size = axes.size_of(call, group) + 1
         apply = partial(axes.resized, call, group, size)
         yield Variation("neighbour", "size", str(size), axes.label_of(call, group), apply, _OTHER_WEIGHT / 2)

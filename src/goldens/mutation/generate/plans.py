@@ -94,7 +94,7 @@ OCCASIONAL = (
         (
             Stage(model_sizes.model_size_variations, 1.0, is_required=True),
             _ACTIVATIONS,
-            Stage(sizes.shape_variations, 0.15),
+            Stage(sizes.shape_variations, 0.08),
             _FEW_ARGUMENTS,
             *_GRADIENTS,
             _MARKERS,
@@ -102,7 +102,7 @@ OCCASIONAL = (
             Stage(layouts.layout_variations, 0.2, is_per_target=True),
         ),
         first=8,
-        period=22,
+        period=17,
         dtypes=dtypes.MODEL_DTYPES,
         max_elements=model_sizes.MAX_MODEL_ELEMENTS * 2,
     ),

@@ -73,7 +73,7 @@ def breaking_variations(call: MutableCall, context: Context) -> Iterator[Variati
             wrong = {"negative": type(leaf)(-2), "zero": type(leaf)(0), "too large": type(leaf)(max([1, *sizes]) + 1)}
         for family, value in wrong.items():
             yield Variation("error", family, str(value), parameter.name, partial(call.with_changes, {place: value}))
-    for group in context.seed.groups:
+    for group in axes.intact_groups(call, context.seed.groups):
         size, label = axes.size_of(call, group), axes.label_of(call, group)
         if len(group) > 1 and size > 1:
             member = context.random.choice(group)
