@@ -16,6 +16,7 @@ import msgspec
 from goldens.arrays.dtypes import ITEM_SIZES
 from goldens.errors import GoldensError
 from goldens.model.batch import BatchAxes
+from goldens.model.contract import Contract
 from goldens.model.modules import ModuleCall
 from goldens.model.npu import NpuOptions
 from goldens.model.ops import is_function, is_function_or_program, is_program, short_name
@@ -90,6 +91,7 @@ class CaseData(msgspec.Struct, frozen=True, gc=False, array_like=True):
     inner_ops: tuple[str, ...] = ()  # the ops that its program calls, or the earlier names of a copied function
     module: ModuleCall | None = None  # where in a model it was captured, if it is a module's call
     batch: BatchAxes | None = None  # the arguments and results whose axis 0 is a batch
+    contract: Contract | None = None  # which calls of its op are valid
 
     @property
     def suite(self) -> str:
@@ -123,6 +125,7 @@ def make_case(
     npu: NpuOptions = NO_NPU_OPTIONS,
     module: ModuleCall | None = None,
     batch: BatchAxes | None = None,
+    contract: Contract | None = None,
 ) -> CaseData:
     """Return the case called ``name`` that makes ``call``. Raise ``GoldensError`` if its programs are not valid."""
     _check_programs(call)
@@ -148,6 +151,7 @@ def make_case(
         inner_ops=call.programs[call.op].ops() if is_program(call.op) else (),
         module=module,
         batch=batch,
+        contract=contract,
     )
 
 

@@ -21,9 +21,10 @@ from goldens.arrays.content import Array, strided
 from goldens.compare.call import owner_of
 from goldens.model.batch import BatchAxes
 from goldens.model.case import Call, CaseData
+from goldens.model.contract import Contract
 from goldens.model.inputs import InputCache, ReadStored
 from goldens.model.npu import NpuOptions
-from goldens.model.ops import GIVEN, default_reference, is_program
+from goldens.model.ops import GIVEN, default_reference, is_extension_op, is_function, is_program
 from goldens.model.program import Program
 from goldens.model.values import CaseDict, Json, TensorSpec, decode_number, keyword_position
 from goldens.mutation.layout import Layout
@@ -32,6 +33,7 @@ from goldens.mutation.operand import Operand
 Key = int | str  # the index of a positional argument, or a keyword
 Place = tuple[Key, ...]  # an argument's key, followed by indices or dict keys into that argument
 OUT = "out"
+_TABLE_DTYPES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")  # bytes are quantised data
 
 
 class Symbol(NamedTuple):
@@ -61,6 +63,9 @@ class MutableCall:
     given: Mapping[str, Array] = field(default_factory=dict)  # the stored arrays of supplied values, by digest
     compare: str | Program | None = None  # the name of a function, or a program, that gives the form that is judged
     batch: BatchAxes | None = None
+    contract: Contract | None = None
+    # The call as its case has it, if the CPU cannot tell whether a change is valid. contracts/validity.py then decides.
+    original: "MutableCall | None" = None
 
     @cached_property
     def leaves(self) -> dict[Place, Any]:
@@ -124,6 +129,7 @@ class MutableCall:
             "reference": serialize_program(self.reference) if isinstance(self.reference, Program) else self.reference,
             "compare": serialize_program(self.compare) if isinstance(self.compare, Program) else self.compare,
             "batch": self.batch and {"args": list(self.batch.args), "results": list(self.batch.results)},
+            **(self.contract.as_written() if self.contract else {}),
             "raises": self.raises,
             "grad": [position for position in self.grad if position in by_position],
             "npu": {
@@ -285,9 +291,23 @@ def mutable_call_of(case: CaseData, read_stored: ReadStored) -> MutableCall:
     }
     program, reference = call.programs.get(call.op), _reference_of(call)
     compare = call.programs.get(call.compare or "", call.compare)
-    return MutableCall(
+    result = MutableCall(
         call.op, arguments, program, reference, call.raises, call.grad, case.npu, stored_results, compare, case.batch
     )
+    result = replace(result, contract=case.contract)
+    return replace(result, original=result) if case.contract or _has_unchecked_tables(result) else result
+
+
+def tables_of(call: MutableCall) -> dict[Place, Operand]:
+    """Return the integer inputs that may be tables, lengths or offsets, by place."""
+    return {place: operand for place, operand in call.inputs.items() if operand.dtype in _TABLE_DTYPES}
+
+
+def _has_unchecked_tables(call: MutableCall) -> bool:
+    """Return whether ``call`` passes such integers to a function or a custom op, whose rules torch does not know."""
+    has_reference_code = isinstance(call.reference, Program) or is_function(str(call.reference))
+    is_custom = is_function(call.op) or is_extension_op(call.op) or has_reference_code
+    return is_custom and not isinstance(call.reference, dict) and bool(tables_of(call))
 
 
 def _view_of(spec: TensorSpec) -> tuple[Any, ...]:

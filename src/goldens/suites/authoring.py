@@ -35,6 +35,9 @@ class Case:
             outputs are judged. It gets copies on the host, and the arguments as they were before the call.
         batch: The arguments and results whose axis 0 is the batch, as in ``{"args": [0], "results": [0]}``. A
             ``[[batch_invariant]]`` rule of the policy then demands the same bits for a row in any batch.
+        takes: The op's contract, which keeps the calls of ``generate`` and ``shrink`` valid. It has an entry for each
+            argument, such as ``"B H D"`` or ``{"shape": "B", "integers": [1, "S+1"]}``. See docs/contracts.md.
+        dims: The sizes that the names in ``takes`` may have, as in ``{"D": [64, 128], "B": "1:257", "H": "K*G"}``.
         raises: The exception class that the call must raise, or its name.
         grad: The inputs whose gradients are also recorded and judged. True means every floating-point input except
             ``out``. A list holds argument numbers and keywords.
@@ -52,6 +55,8 @@ class Case:
     reference: str | Callable[..., Any] | None = None
     compare: Callable[..., Any] | Mapping[str, Any] | None = None
     batch: Mapping[str, Sequence[int | str]] | None = None
+    takes: Sequence[Any] | Mapping[int | str, Any] | None = None
+    dims: Mapping[str, int | str | Sequence[int | str]] | None = None
     raises: str | type[BaseException] | None = None
     grad: bool | Sequence[int | str] = False
     seed: int = 0

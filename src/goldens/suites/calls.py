@@ -23,6 +23,7 @@ from goldens.model.program import ARG, RESULT, Program
 from goldens.model.values import Json, keyword_position, objects_in, tensor_nodes
 from goldens.suites.arguments import parse_arguments
 from goldens.suites.batch import parse_batch
+from goldens.suites.contract import parse_contract
 from goldens.suites.given import parse_given
 from goldens.suites.programs import PROGRAM_KEYS, parse_program
 from goldens.suites.tensors import parse_integer
@@ -35,6 +36,8 @@ CASE_KEYS = (
     "reference",
     "compare",
     "batch",
+    "takes",
+    "dims",
     "raises",
     "grad",
     "seed",
@@ -89,10 +92,15 @@ def parse_case(suite: str, name: str, fields: Mapping[str, Any], function_names:
     batch = parse_batch(fields["batch"], tensors) if "batch" in fields else None
     if batch and call.raises:
         raise GoldensError("a call that raises has no rows to compare; remove batch, or raises")
+    contract = parse_contract(fields, args, kwargs) if fields.keys() & {"takes", "dims"} else None
+    if contract and call.raises:
+        raise GoldensError("a contract describes valid calls, and this call must raise; remove takes, or raises")
+    if contract and call.given:
+        raise GoldensError("given values fit only these inputs; remove takes, or give a function as the reference")
     npu = parse_options(fields["npu"]) if "npu" in fields else NO_NPU_OPTIONS
     npu = replace(npu, formats=formats) if formats else npu
     module = parse_module(fields["module"]) if "module" in fields else None
-    return make_case(f"{suite}/{name}", call, _parse_tags(fields.get("tags", [])), npu, module, batch)
+    return make_case(f"{suite}/{name}", call, _parse_tags(fields.get("tags", [])), npu, module, batch, contract)
 
 
 def _parse_op(fields: Mapping[str, Any], function_names: bool, programs: dict[str, Program]) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from goldens.arrays.content import Array
 from goldens.engine.as_run import replay_settings_of
 from goldens.engine.collecting import new_suite_path, write_suite
 from goldens.engine.options import RECORD_TIMEOUT, Target, make_target
@@ -26,6 +27,8 @@ from goldens.model.call_text import call_text, program_lines
 from goldens.model.case import CaseData
 from goldens.model.results import UNCHECKED_STATUSES
 from goldens.model.tasks import Setup, Source
+from goldens.mutation.contracts.check import check_case
+from goldens.mutation.contracts.safety import advice
 from goldens.mutation.mutable_call import MutableCall, mutable_call_of
 from goldens.mutation.roles import with_roles
 from goldens.mutation.shrink.failure_signature import FailureSignature, failure_signature_of
@@ -55,6 +58,7 @@ class ShrinkOutcome:
     findings: list[str]  # sentences about what the failure needs, from trials that did not fail in that way
     trials: int
     is_finished: bool  # false if the time limit ended the search
+    advice: str = ""  # what a contract would add, if the lack of one limited the search
 
     def lines(self) -> Iterator[str]:
         """Yield the summary to print: the sizes before and after, the small call, its failure, and the findings."""
@@ -77,6 +81,7 @@ class ShrinkOutcome:
         yield from (f"    {line}" for line in self.failure_signature.message.splitlines())
         yield "\nwhat matters:" if self.findings else "\nnothing was found that it needs"
         yield from (f"    {finding}" for finding in self.findings)
+        yield from [f"\nnote: {self.advice}"] * bool(self.advice)
 
     def repro_command(self) -> str:
         """Return the `goldens repro` command for the small case, quoted for a shell and without `--store`."""
@@ -137,6 +142,14 @@ def shrink(
         raise GoldensError(
             f"{case.name} needs Python from the bundle; pass --allow-code if you trust where it came from"
         )
+
+    def read_stored(digest: str) -> Array:
+        return read_input(store.files.blob(input_file(digest)), digest)
+
+    try:
+        check_case(case, read_stored)
+    except GoldensError as error:
+        raise GoldensError(f"{case.name}: {error}") from None
     session = Session(store, target)
     session.plan(Selection([case.name]))
     setup = replace(session.pool.setup, card=target.cards[0])
@@ -146,9 +159,7 @@ def shrink(
         WorkerClient(Setup(imports=target.imports), RECORD_TIMEOUT) as cpu_worker,
     ):
         mode, failure_signature = _first_failure(session, device_worker, case)
-        mutable_call = with_roles(
-            mutable_call_of(case, lambda digest: read_input(store.files.blob(input_file(digest)), digest))
-        )
+        mutable_call = with_roles(mutable_call_of(case, read_stored))
         search = Search(
             ShrinkSetup(cpu_worker, device_worker, case, mode, code),
             mutable_call,
@@ -174,6 +185,7 @@ def shrink(
         findings,
         search.cases_tried,
         is_finished,
+        advice(search.best),
     )
 
 

@@ -22,13 +22,24 @@ _MAX_PIECES = 8
 
 def shorten_axes(search: Search) -> None:
     """Shorten each axis group as far as the call still fails, the longest first. Try an empty axis at length 1."""
-    groups = axes.find_groups(search.best, search.parameters(), search.accepts)
-    for group in sorted(groups, key=lambda group: -axes.size_of(search.best, group)):
+    for group in sorted(_axis_groups(search), key=lambda group: -axes.size_of(search.best, group)):
         if axes.size_of(search.best, group):
             _shorten(search, group)
         else:
             label = axes.label_of(search.best, group)
             search.attempt(axes.resized(search.best, group, 1), label, f"{label} is 0: it needs an empty axis")
+
+
+def _axis_groups(search: Search) -> list[AxisGroup]:
+    """Return the groups to shorten. If the CPU cannot tell which sizes must be equal, all equal sizes are one group."""
+    call, parameters = search.best, search.parameters()
+    if not call.original:
+        return axes.find_groups(call, parameters, search.accepts)
+    return [
+        tuple(refs)
+        for size, refs in axes.size_refs_by_size(call, parameters).items()
+        if refs[0].axis is not None and constraints.may_resize(call, size)
+    ]
 
 
 def _shorten(search: Search, group: AxisGroup) -> None:

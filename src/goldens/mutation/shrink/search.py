@@ -18,6 +18,7 @@ from goldens.model.golden import OWN_RESULT_FAILS
 from goldens.model.ops import is_function, is_function_or_program
 from goldens.model.signatures import Parameter
 from goldens.model.tasks import BatchTask, Blob, DryRunResult, Recorded, RecordTask, ReplayTask, Source
+from goldens.mutation.contracts.validity import rejection_of
 from goldens.mutation.mutable_call import OUT, Key, MutableCall, Place
 from goldens.mutation.operand import Operand
 from goldens.mutation.parameters import parameters_of
@@ -129,10 +130,12 @@ class Search:
             raise OutOfTime
 
     def _serialize(self, call: MutableCall) -> SerializedCase | None:
-        """Return ``call`` as a case, or None if it is not well-formed.
+        """Return ``call`` as a case, or None if it is not well-formed, or may be invalid although the CPU takes it.
 
         The case has the original name and tags, so that the same precision profiles of the policy apply.
         """
+        if rejection_of(call):
+            return None
         try:
             serialized = serialize_call(call)
         except GoldensError:

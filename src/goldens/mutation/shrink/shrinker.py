@@ -4,7 +4,7 @@ This is greedy test-case reduction, in the style of delta debugging (Zeller and 
 Failure-Inducing Input", 2002). The result is a local minimum: no single step of any pass gives a call that still fails.
 """
 
-from goldens.mutation.shrink import arguments, extents, operands, statements
+from goldens.mutation.shrink import arguments, extents, named_sizes, operands, statements
 from goldens.mutation.shrink.search import OutOfTime, Search
 
 # The passes that make later attempts cheaper come first. Values are simplified only when nothing else helps, because
@@ -13,6 +13,8 @@ _PASSES = (
     statements.drop_statements,
     arguments.drop_options,
     extents.shorten_axes,
+    named_sizes.lower_sizes,
+    named_sizes.lower_integers,
     operands.simplify_layouts,
     arguments.drop_arguments,
     extents.drop_axes,

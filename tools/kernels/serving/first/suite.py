@@ -157,8 +157,18 @@ def _calls(dtype):
         yield paged_attention, variant, [query, cache, cache, table, torch.tensor(lengths).int()]
 
 
+_PAGED_CONTRACT = {
+    "takes": [
+        "B H D",
+        "N S K D",
+        "N S K D",
+        {"shape": "B M", "integers": [0, "N"], "distinct": True},
+        {"shape": "B", "integers": [1, "M*S+1"]},
+    ],
+    "dims": {"D": [64, 128], "S": [16, 128], "H": "K*G", "B": "1:257"},
+}
 CASES = [
-    Case(f"{op.__name__}.{variant}.{dtype}", op, args)
+    Case(f"{op.__name__}.{variant}.{dtype}", op, args, **(_PAGED_CONTRACT if op is paged_attention else {}))
     for dtype in ("float16", "bfloat16", "float32")
     for op, variant, args in _calls(dtype)
 ]
