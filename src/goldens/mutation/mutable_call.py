@@ -303,11 +303,26 @@ def tables_of(call: MutableCall) -> dict[Place, Operand]:
     return {place: operand for place, operand in call.inputs.items() if operand.dtype in _TABLE_DTYPES}
 
 
+def listed_tables_of(call: MutableCall) -> dict[Key, list[int]]:
+    """Return the lists of integers that may be lengths, offsets or counts, by key.
+
+    Such a list has different values, and none is negative. It has an item for each row of a tensor, or one more. Or
+    else it ends at the number of rows, or adds up to it.
+    """
+    rows = {operand.shape[0] for operand in call.inputs.values() if operand.shape}
+    return {
+        key: list(value)
+        for key, value in call.arguments.items()
+        if is_sequence(value) and all(type(item) is int and item >= 0 for item in value) and len(set(value)) > 1
+        if rows & {len(value), len(value) - 1, value[-1], sum(value)}
+    }
+
+
 def _has_unchecked_tables(call: MutableCall) -> bool:
     """Return whether ``call`` passes such integers to a function or a custom op, whose rules torch does not know."""
     has_reference_code = isinstance(call.reference, Program) or is_function(str(call.reference))
     is_custom = is_function(call.op) or is_extension_op(call.op) or has_reference_code
-    return is_custom and not isinstance(call.reference, dict) and bool(tables_of(call))
+    return is_custom and not isinstance(call.reference, dict) and bool(tables_of(call) or listed_tables_of(call))
 
 
 def _view_of(spec: TensorSpec) -> tuple[Any, ...]:

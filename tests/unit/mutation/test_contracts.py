@@ -301,6 +301,29 @@ def test_without_a_contract_offsets_and_counts_stay_with_their_total(values):
     assert not rejection_of(call.with_changes({(0,): call.arguments[0].resized(1, 20)}))
 
 
+def test_without_a_contract_a_list_of_counts_stays_with_its_total():
+    call = call_of({"args": [data(10, 8), [5, 2, 3]]})
+    assert rejection_of(call.with_changes({(1,): [5, 2, 4]})) and "args[1]" in safety.advice(call)
+    assert rejection_of(call.with_changes({(0,): call.arguments[0].resized(0, 20)}))
+    assert not rejection_of(call.with_changes({(0,): call.arguments[0].resized(1, 20)}))
+
+
+def test_an_unnamed_argument_that_is_an_earlier_tensor_changes_with_it():
+    again = {"shape": [4], "dtype": "int32", "shares": "args[1]"}
+    call = size_variations(OFFSETS | {"args": [*OFFSETS["args"], again]})[1][-1].apply()
+    _, offsets, _, same = arrays_of(call)
+    assert rejection_of(call) is None and same.tolist() == offsets.tolist() != [0, 3, 4, 10]
+    assert rejection_of(changed(call, 3, same_as=""))
+
+
+def test_another_dtype_for_the_data_leaves_a_scale_in_its_own():
+    fields = {"args": [data(4, 8, dtype="float16"), data(4)], "takes": ["T D", "T"]}
+    (seed,) = variations.seed_versions([call_of(fields)])
+    cast = with_data_dtype(seed, "bfloat16")
+    assert [operand.dtype for operand in cast.inputs.values()] == ["bfloat16", "float32"] and not rejection_of(cast)
+    assert not seed.arguments[1].is_integer_index
+
+
 def test_the_ops_of_torch_are_left_to_the_cpu():
     assert call_of({"args": [data(10, 8), 0, ints([1, 2])]}, op="torch.index_select").original is None
 

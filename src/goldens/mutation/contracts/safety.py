@@ -15,14 +15,16 @@ import numpy as np
 from goldens.arrays.content import Array
 from goldens.mutation.axes import SizeRef
 from goldens.mutation.contracts import data, resizing
-from goldens.mutation.mutable_call import MutableCall, Place, position_of, tables_of
+from goldens.mutation.mutable_call import MutableCall, Place, listed_tables_of, position_of, tables_of
 
 
 def advice(call: MutableCall) -> str:
     """Return a sentence that says what a contract would add for ``call``, or "" if it has one or needs none."""
     if call.contract or not call.original:
         return ""
-    tables = ", ".join(map(position_of, tables_of(call.original)))
+    tables = ", ".join(
+        map(position_of, [*tables_of(call.original), *((key,) for key in listed_tables_of(call.original))])
+    )
     return (
         f"the integers in {tables} may be tables, lengths or offsets, which the CPU does not check, so only safe "
         "changes were made; with a contract (takes and dims, see docs/contracts.md), those integers and the sizes "
@@ -39,8 +41,12 @@ def unsafe_changes(call: MutableCall, original: MutableCall) -> Iterator[str]:
     for place, old in original.operands.items():
         if place not in tables and not data.is_finite(call.operands[place]) and data.is_finite(old):
             yield f"{position_of(place)} is not finite, and the reference may read a part that a kernel skips"
+    listed = listed_tables_of(original)
+    if call.leaves.keys() != original.leaves.keys() or any(list(call.arguments[key]) != listed[key] for key in listed):
+        yield "a list has other items"
+        return
     for place, leaf in original.leaves.items():
-        new = call.leaves.get(place)
+        new = call.leaves[place]
         if type(new) is not type(leaf) or (type(new) is float and new != leaf and not math.isfinite(new)):
             yield f"{position_of(place)} is another kind of value"
             return
@@ -107,6 +113,7 @@ def _may_fall(call: MutableCall, place: Place) -> bool:
     values = tables[place]
     return (
         [other for other, table in tables.items() if table.ndim == 1] == [place]
+        and not listed_tables_of(call)
         and np.unique(values[values >= 0]).size > 2
         and not _may_be_offsets_or_counts(call, values)
         and not any(type(leaf) is int and leaf == values.max() for leaf in call.leaves.values())
@@ -136,7 +143,8 @@ def _unsafe_sizes(call: MutableCall, original: MutableCall) -> Iterator[str]:
     Equal sizes must stay equal. A size may grow, unless a table may give it exactly. It may fall while it stays above
     every integer of the tables. The rows of the tables may be dropped, with the same rows of the other tensors.
     """
-    old_tables, new_tables = _table_values(original), _table_values(call)
+    listed: dict[Place, Array] = {(key,): np.array(values) for key, values in listed_tables_of(original).items()}
+    old_tables, new_tables = _table_values(original) | listed, _table_values(call) | listed
     highest = {place: int(values.max(initial=0)) for place, values in new_tables.items()}
     exact = {0, 1}
     for values in old_tables.values():
@@ -148,7 +156,8 @@ def _unsafe_sizes(call: MutableCall, original: MutableCall) -> Iterator[str]:
         new = min(found)
         if any(ref.place in old_tables for ref in refs):
             bounded = [place for place, values in old_tables.items() if values.max(initial=0) < old]
-            is_safe = all(ref.axis == 0 for ref in refs) and all(highest[place] < new for place in bounded)
+            are_rows = not listed and all(ref.axis == 0 for ref in refs)
+            is_safe = are_rows and all(highest[place] < new for place in bounded)
         else:
             is_safe = refs[0].axis is not None and old not in exact and (new > old or new > max(highest.values()))
         if len(found) > 1 or not is_safe:

@@ -58,6 +58,12 @@ def _breaches(call: MutableCall, original: MutableCall) -> Iterator[str]:
         for place in _changed_places((key,), call.arguments[key], value, rules):
             yield f"{position_of(place)} differs from the case in a way that takes does not name"
             return
+    owners = {position_of(place): (call.operands[place], old) for place, old in original.operands.items()}
+    for place, operand in call.operands.items():
+        if (owner := operand.shares_with or (place in rules and operand.same_as)) and owner in owners:
+            new_owner, old_owner = owners[owner]
+            if new_owner.fill is not old_owner.fill:
+                yield f"{position_of(place)} shares its memory with {owner}, which has changed"
     try:
         sizes = resizing.sizes_of(call)
         for name, size in sizes.items():
@@ -91,6 +97,8 @@ def _changed_places(place: Place, new: Any, old: Any, rules: dict[Place, Argumen
 
 def _is_covered(new: Operand, old: Operand, rule: ArgumentRule) -> bool:
     """Return whether ``rule`` allows the differences between two tensors, apart from named sizes and integers."""
+    if old.same_as and not rule.position:  # it stays the same tensor as the other argument, and so changes with it
+        return new.same_as == old.same_as
     named = dict(rule.named_axes)
     if any(size != new.shape[axis] for axis, size in enumerate(old.shape) if axis not in named):
         return False

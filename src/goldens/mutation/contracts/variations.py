@@ -60,9 +60,10 @@ def _chooser_for(original: MutableCall) -> SizeChooser:
 
 
 def _with_role(call: MutableCall, place: Place) -> Operand:
-    """Return the tensor at ``place``, marked so that the usual variations leave alone what the contract keeps."""
+    """Return the tensor at ``place``, unshared, and marked so that other variations leave it to the contract."""
     assert call.contract
     operand, rule = call.operands[place], call.contract.argument(position_of(place))
+    operand = replace(operand, same_as="" if rule else operand.same_as, shares_with="")
     is_data = operand.dtype == validity.data_dtype(call)
     if rule and "values" in rule.vary:
         return operand
