@@ -26,7 +26,7 @@ def kernel(x, lengths):
 
 def test_record_checks_a_contract_and_generate_and_shrink_keep_it(empty):
     refused = empty.recorded("s.py", SUITE, code=2).text
-    assert "case too_long: it does not meet its contract: args[1] has the value 17" in refused
+    assert "case s/too_long: it does not meet its contract: args[1] has the value 17" in refused
     assert [line["state"] for line in empty.listed("s").values()] == ["recorded", "missing"]
     empty.run("generate", "--suite=hard", "--from=s/rows", "--limit=12", "-j1")
     empty.run("record", "hard", "-j1")

@@ -45,7 +45,7 @@ def seed_versions(candidates: Sequence[MutableCall]) -> Sequence[MutableCall]:
             place: replace(as_in_case.operands[place], is_index=True, is_fixed=True) for place in tables_of(original)
         }
         outs = {(key,): value for key, value in original.arguments.items() if key not in candidates[0].arguments}
-        return [candidate.with_changes(outs | fixed) for candidate in candidates]  # type: ignore[operator]
+        return [candidate.with_changes(outs | fixed) for candidate in candidates]
     seed = as_in_case.with_changes({place: _with_role(as_in_case, place) for place in as_in_case.operands})
     if validity.rejection_of(seed):
         return [seed]
