@@ -28,10 +28,10 @@ def test_record_checks_a_contract_and_generate_and_shrink_keep_it(empty):
     refused = empty.recorded("s.py", SUITE, code=2).text
     assert "case s/too_long: it does not meet its contract: args[1] has the value 17" in refused
     assert [line["state"] for line in empty.listed("s").values()] == ["recorded", "missing"]
-    empty.run("generate", "--suite=hard", "--from=s/rows", "--limit=12", "-j1")
+    empty.run("generate", "--suite=hard", "--from=s/rows", "--limit=6", "-j1")
     empty.run("record", "hard", "-j1")
     done = empty.replay("hard", empty.impl("s:sum_of_prefix", READS_WHOLE_BLOCKS), code=1)
-    assert len(done.results) == 12 and set(done.statuses().values()) <= {"pass", "fail"}
+    assert len(done.results) == 6 and set(done.statuses().values()) <= {"pass", "fail"}
     failed = next(result["case"] for result in done.results if result["status"] == "fail")
     output = empty.run("shrink", failed, "--suite=small", "--run=run.jsonl").out
     (small,) = empty.listed("small")

@@ -132,7 +132,8 @@ class Search:
     def _serialize(self, call: MutableCall) -> SerializedCase | None:
         """Return ``call`` as a case, or None if it is not well-formed, or may be invalid although the CPU takes it.
 
-        The case has the original name and tags, so that the same precision profiles of the policy apply.
+        The case has the original name and tags, so that the same precision profiles of the policy apply. A copied
+        function keeps its earlier names, so that the same kernel replaces it.
         """
         if rejection_of(call):
             return None
@@ -140,8 +141,10 @@ class Search:
             serialized = serialize_call(call)
         except GoldensError:
             return None
+        original = self._setup.case
+        inner_ops = original.inner_ops if is_function(call.op) else serialized.case.inner_ops
         return serialized._replace(
-            case=msgspec.structs.replace(serialized.case, name=self._setup.case.name, tags=self._setup.case.tags)
+            case=msgspec.structs.replace(serialized.case, name=original.name, tags=original.tags, inner_ops=inner_ops)
         )
 
     def _record(self, serialized: SerializedCase) -> Recorded | None:
