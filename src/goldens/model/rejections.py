@@ -14,6 +14,8 @@ UNDEFINED = "undefined"  # PyTorch does not define its result
 UNINFORMATIVE = "blind"  # its golden would be uninformative: wrong results would pass
 DEPENDS_ON_LAYOUT = "the CPU's result depends on the layout"
 OVERREADS = "the CPU reads past its input"
+BREAKS_CONTRACT = "outside its contract"
+NEEDS_CONTRACT = "not safe without a contract"
 CPU_FAILS = "the CPU fails its golden"  # the CPU's own result is outside the budget
 KERNELS_DIFFER = "torch's CPU kernels disagree"  # the plain kernels raise, or give another result
 

@@ -21,9 +21,10 @@ from goldens.arrays.content import Array, strided
 from goldens.compare.call import owner_of
 from goldens.model.batch import BatchAxes
 from goldens.model.case import Call, CaseData
+from goldens.model.contract import Contract
 from goldens.model.inputs import InputCache, ReadStored
 from goldens.model.npu import NpuOptions
-from goldens.model.ops import GIVEN, default_reference, is_program
+from goldens.model.ops import GIVEN, default_reference, is_extension_op, is_function, is_program
 from goldens.model.program import Program
 from goldens.model.values import CaseDict, Json, TensorSpec, decode_number, keyword_position
 from goldens.mutation.layout import Layout
@@ -32,6 +33,7 @@ from goldens.mutation.operand import Operand
 Key = int | str  # the index of a positional argument, or a keyword
 Place = tuple[Key, ...]  # an argument's key, followed by indices or dict keys into that argument
 OUT = "out"
+_TABLE_DTYPES = ("int16", "int32", "int64", "uint16", "uint32", "uint64")  # bytes are quantised data
 
 
 class Symbol(NamedTuple):
@@ -62,6 +64,9 @@ class MutableCall:
     compare: str | Program | None = None  # the name of a function, or a program, that gives the form that is judged
     batch: BatchAxes | None = None
     grad_layout: str | None = None  # the layout of the incoming gradients
+    contract: Contract | None = None
+    # The call as its case has it, if the CPU cannot tell whether a change is valid. contracts/validity.py then decides.
+    original: "MutableCall | None" = None
 
     @cached_property
     def leaves(self) -> dict[Place, Any]:
@@ -125,6 +130,7 @@ class MutableCall:
             "reference": serialize_program(self.reference) if isinstance(self.reference, Program) else self.reference,
             "compare": serialize_program(self.compare) if isinstance(self.compare, Program) else self.compare,
             "batch": self.batch and {"args": list(self.batch.args), "results": list(self.batch.results)},
+            **(self.contract.as_written() if self.contract else {}),
             "raises": self.raises,
             "grad": grad,
             "grad_layout": grad and self.grad_layout,
@@ -289,10 +295,38 @@ def mutable_call_of(case: CaseData, read_stored: ReadStored) -> MutableCall:
     }
     program, reference = call.programs.get(call.op), _reference_of(call)
     compare = call.programs.get(call.compare or "", call.compare)
-    mutable = MutableCall(
+    result = MutableCall(
         call.op, arguments, program, reference, call.raises, call.grad, case.npu, stored_results, compare, case.batch
     )
-    return replace(mutable, grad_layout=call.grad_layout)
+    result = replace(result, grad_layout=call.grad_layout, contract=case.contract)
+    return replace(result, original=result) if case.contract or _has_unchecked_tables(result) else result
+
+
+def tables_of(call: MutableCall) -> dict[Place, Operand]:
+    """Return the integer inputs that may be tables, lengths or offsets, by place."""
+    return {place: operand for place, operand in call.inputs.items() if operand.dtype in _TABLE_DTYPES}
+
+
+def listed_tables_of(call: MutableCall) -> dict[Key, list[int]]:
+    """Return the lists of integers that may be lengths, offsets or counts, by key.
+
+    Such a list has different values, and none is negative. It has an item for each row of a tensor, or one more. Or
+    else it ends at the number of rows, or adds up to it.
+    """
+    rows = {operand.shape[0] for operand in call.inputs.values() if operand.shape}
+    return {
+        key: list(value)
+        for key, value in call.arguments.items()
+        if is_sequence(value) and all(type(item) is int and item >= 0 for item in value) and len(set(value)) > 1
+        if rows & {len(value), len(value) - 1, value[-1], sum(value)}
+    }
+
+
+def _has_unchecked_tables(call: MutableCall) -> bool:
+    """Return whether ``call`` passes such integers to a function or a custom op, whose rules torch does not know."""
+    has_reference_code = isinstance(call.reference, Program) or is_function(str(call.reference))
+    is_custom = is_function(call.op) or is_extension_op(call.op) or has_reference_code
+    return is_custom and not isinstance(call.reference, dict) and bool(tables_of(call) or listed_tables_of(call))
 
 
 def _view_of(spec: TensorSpec) -> tuple[Any, ...]:

@@ -59,7 +59,7 @@ class Operand:
     @property
     def is_integer_index(self) -> bool:
         """Whether the values are indices, which may point into another operand. A bool mask does not count."""
-        return self.is_index and self.dtype != "bool" and not dtypes.is_inexact(self.dtype)
+        return self.is_index and "int" in self.dtype
 
     @property
     def numel(self) -> int:

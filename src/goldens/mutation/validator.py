@@ -28,6 +28,7 @@ from goldens.model.tasks import (
 )
 from goldens.model.values import CaseDict
 from goldens.mutation import constraints
+from goldens.mutation.contracts.validity import rejection_of
 from goldens.mutation.mutable_call import MutableCall
 from goldens.store.golden_file import write_input
 from goldens.store.store import input_file
@@ -113,6 +114,8 @@ class Validator:
         if any(operand.layout.storage_length(operand.shape) > self._max_elements for operand in call.operands.values()):
             reason = f"it takes a tensor of over {self._max_elements:,} elements"
             return DryRunResult(rejections.TOO_LARGE, reason), None
+        if rejection := rejection_of(call):
+            return rejection, None
         try:
             serialized = serialize_call(call)
         except GoldensError as error:

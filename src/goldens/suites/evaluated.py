@@ -14,6 +14,7 @@ from goldens import limits
 from goldens.errors import Corrupt, GoldensError, check_format
 from goldens.model.batch import BatchAxes
 from goldens.model.case import NO_NPU_OPTIONS, Call, CaseData, make_case
+from goldens.model.contract import Contract
 from goldens.model.modules import ModuleCall
 from goldens.model.npu import NpuOptions
 
@@ -39,6 +40,7 @@ class _Line(msgspec.Struct, omit_defaults=True):
     npu: NpuOptions = NO_NPU_OPTIONS
     module: ModuleCall | None = None
     batch: BatchAxes | None = None
+    contract: Contract | None = None
 
 
 def evaluated_file(suite: str) -> str:
@@ -49,7 +51,8 @@ def evaluated_file(suite: str) -> str:
 def render(source: str, cases: Iterable[CaseData], reads: Mapping[str, str] | None = None, revision: str = "") -> bytes:
     """Return the content of an evaluated file that holds ``cases``. The other arguments go into its ``Preamble``."""
     lines = [
-        _Line(case.name, msgspec.Raw(case.call_json), case.tags, case.npu, case.module, case.batch) for case in cases
+        _Line(case.name, msgspec.Raw(case.call_json), case.tags, case.npu, case.module, case.batch, case.contract)
+        for case in cases
     ]
     body = msgspec.json.Encoder().encode_lines(lines)
     preamble = Preamble(EVALUATED_FORMAT, source, hashlib.sha256(body).hexdigest(), revision=revision)
@@ -80,7 +83,7 @@ def _parse_case(text: bytes, label: str) -> CaseData:
     line = msgspec.json.decode(text, type=_Line)
     try:
         call = msgspec.json.decode(line.call, type=Call)
-        case = make_case(line.case, call, line.tags, line.npu, line.module, line.batch)
+        case = make_case(line.case, call, line.tags, line.npu, line.module, line.batch, line.contract)
     except GoldensError as error:
         raise GoldensError(f"{label}: case {line.case}: {error}") from None
     if not all(digest.isalnum() for digest in case.stored_inputs):

@@ -128,10 +128,26 @@ class StoreUpdate:
             if self._report.problems:  # the unmatched name may be in a file that could not be read
                 return
             raise
+        selected_cases = list(filter(self._meets_contract, selected_cases))
         self._with_batch = {case.name: case for case in selected_cases if case.batch and self._writer}
         for case in selected_cases:
             self._plan_case(case)
         self._drop_entries(sorted(removed))
+
+    def _meets_contract(self, case: CaseData) -> bool:
+        """Return whether ``case`` meets its contract, if it has one. If it does not, report that as a problem."""
+        if not case.contract:
+            return True
+        from goldens.mutation.contracts.check import check_case
+        from goldens.store.golden_file import read_input
+
+        try:
+            check_case(case, lambda digest: read_input(self._record_task(case).inputs[digest], digest))
+        except GoldensError as error:
+            self._report.counts["not_recorded"] += 1
+            self._add_problem(case, str(error))
+            return False
+        return True
 
     def _drop_entries(self, names: list[str]) -> None:
         """Drop the manifest entries ``names``, which are sorted and are in no case file, and report that."""

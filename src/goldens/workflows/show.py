@@ -34,6 +34,7 @@ from goldens.model.ops import is_function
 from goldens.model.values import RECIPE_KINDS, TensorSpec, decode_number
 from goldens.store.golden_file import GoldenFile
 from goldens.store.store import Store
+from goldens.suites.toml_suite import inline
 
 _SAMPLED_ELEMENTS = 1 << 18  # the statistics of a large tensor come from a sample of about this many elements
 _MAX_LISTED_WRITES = 8
@@ -59,6 +60,7 @@ def describe_case(store: Store, selected: SelectedSuite, case: CaseData) -> Iter
         "compare": "" if call.compare in call.programs else call.compare,
         "batch": case.batch
         and f"axis 0 of {', '.join(case.batch.args)}, and of the results {list(case.batch.results)}",
+        **({key: inline(value) for key, value in case.contract.as_written().items() if value} if case.contract else {}),
         "raises": call.raises,
         "gradients": ", ".join(call.grad) + f"; the incoming gradient is {call.grad_layout}" * bool(call.grad_layout),
         "seed": call.seed,

@@ -71,6 +71,7 @@ def _as_data(suite: str, case: Case, namespace: dict[str, Any], inputs: dict[str
     for key, value in {"reference": case.reference, "compare": case.compare, "batch": case.batch}.items():
         if value is not None:
             fields[key] = _function_name(suite, value, namespace) if callable(value) else value
+    fields |= {key: value for key, value in {"takes": case.takes, "dims": case.dims}.items() if value is not None}
     if case.raises is not None:
         fields["raises"] = getattr(case.raises, "__name__", case.raises)
     data = parse_case(suite, case.name, fields, function_names=True)

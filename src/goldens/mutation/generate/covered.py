@@ -24,7 +24,13 @@ _COLUMNS = {
 # These columns count the cases that have a variation of that kind.
 _CASE_COLUMNS = {"gradients": "gradient", "errors": "error", "neighbours": "neighbour"}
 # The search expects these rejections, since they are how it learns what is valid. By default they get no examples.
-_ROUTINE_REJECTIONS = (rejections.RAISES_ON_CPU, rejections.TOO_LARGE, rejections.OVERLAPS)
+_ROUTINE_REJECTIONS = (
+    rejections.RAISES_ON_CPU,
+    rejections.TOO_LARGE,
+    rejections.OVERLAPS,
+    rejections.BREAKS_CONTRACT,
+    rejections.NEEDS_CONTRACT,
+)
 _MAX_OPS_NAMED = 8
 
 
@@ -37,6 +43,7 @@ class CoverageSummary(NamedTuple):
     pairs: int  # the number of pairs of families, of different kinds, that occur together in some case
     left_out: Counter[str]  # the number of rejected calls, by rejection reason
     examples: dict[str, str]  # the first message for each rejection reason
+    advice: str = ""  # what a contract would add
 
 
 def summarize_coverage(op: str, generated: GenerationResult) -> CoverageSummary:
@@ -52,7 +59,9 @@ def summarize_coverage(op: str, generated: GenerationResult) -> CoverageSummary:
     counts = {column: sum(key[0] in kinds for key in distinct) for column, kinds in _COLUMNS.items()}
     for column, kind in _CASE_COLUMNS.items():
         counts[column] = sum(any(variation.kind == kind for variation in case.variations) for case in generated.cases)
-    return CoverageSummary(op, len(generated.cases), counts, len(pairs), generated.left_out, generated.examples)
+    return CoverageSummary(
+        op, len(generated.cases), counts, len(pairs), generated.left_out, generated.examples, generated.advice
+    )
 
 
 def summary_lines(covered: Sequence[CoverageSummary], everything: bool) -> Iterator[str]:
@@ -74,6 +83,7 @@ def summary_lines(covered: Sequence[CoverageSummary], everything: bool) -> Itera
         if not entry.cases:
             kind = max(entry.left_out, key=entry.left_out.__getitem__, default="")
             yield f"no case of {entry.op}: {entry.examples.get(kind, 'it has no valid call in those dtypes')}"
+    yield from (f"note: {entry.op}: {entry.advice}" for entry in covered if entry.advice)
     for kind in sorted({kind for entry in covered if entry.cases for kind in entry.left_out}):
         ops = sorted(
             (entry for entry in covered if entry.cases and entry.left_out[kind]),

@@ -22,6 +22,8 @@ from goldens.model.signatures import Signature
 from goldens.model.tasks import DryRunResult
 from goldens.model.traits import EAGER_ONLY_TAG, GENERATED_TAG, NEIGHBOUR_TAG
 from goldens.mutation import axes, constraints
+from goldens.mutation.contracts.safety import advice
+from goldens.mutation.contracts.variations import seed_versions
 from goldens.mutation.generate import (
     agreements,
     bounds,
@@ -93,6 +95,7 @@ class GenerationResult:
     cases: list[GeneratedCase] = field(default_factory=list)
     left_out: Counter[str] = field(default_factory=Counter)  # the number of rejected calls, by rejection reason
     examples: dict[str, str] = field(default_factory=dict)  # the first message for each rejection reason
+    advice: str = ""  # what a contract would add, if the lack of one limited the cases
 
     def note_rejection(self, outcome: DryRunResult, chosen: Sequence[Variation] = ()) -> None:
         """Count a rejected call. ``chosen`` is the choice of its seed, followed by its variations."""
@@ -147,7 +150,8 @@ class Generator:
         self._always_equal_axes = agreements.always_equal_axes([call for call in calls if not call.raises])
         self._error_samples = [call for call in calls if call.raises and not self._origin.only_in_place]
         for candidates in seeds.choose_seeds(calls):
-            self._add_seed(candidates)
+            self._add_seed(seed_versions(candidates))
+        self._result.advice = next(filter(None, map(advice, calls)), "")
         self._seeds = bounds.mark_unchecked_indices(self._seeds, self._validator)
         cases, failed_tries = self._result.cases, 0
         next_turns, failed_turns = {plan: plan.first for plan in self._occasional}, Counter[Plan]()

@@ -6,6 +6,7 @@ of its own and fixed turns. The turns do not depend on the limit, so a lower lim
 
 from typing import NamedTuple
 
+from goldens.mutation.contracts import variations as contracts
 from goldens.mutation.generate import (
     arguments,
     dtypes,
@@ -74,6 +75,8 @@ ORDINARY = Plan(
     "ordinary",
     (
         Stage(sizes.size_variations, 0.65, otherwise=sizes.moderate_size_variations),
+        Stage(contracts.size_variations, 1.0),
+        Stage(contracts.integer_variations, 0.6, is_per_target=True),
         Stage(sizes.unit_axis_variations, 0.1),
         Stage(sizes.shape_variations, 0.3),
         Stage(arguments.argument_variations, 0.5, is_per_target=True),

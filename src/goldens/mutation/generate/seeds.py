@@ -182,4 +182,5 @@ def _features(call: MutableCall) -> tuple[Any, ...]:
             return leaf.dtype, tuple(min(size, 2) for size in leaf.shape)
         return (type(leaf).__name__, leaf > 0, leaf == 0) if type(leaf) in (int, float) else repr(leaf)
 
-    return call.op, tuple(call.arguments), *((place, summarize(leaf)) for place, leaf in call.leaves.items())
+    leaves = ((place, summarize(leaf)) for place, leaf in call.leaves.items())
+    return call.op, call.contract, tuple(call.arguments), *leaves
