@@ -4,11 +4,14 @@ A baseline has one *manifest* for each suite. A manifest has one *entry* for eac
 file. An entry holds the case hash (of the call), a digest of the outputs, and ``code``: a digest of the suite's Python
 source if the case calls a function of the suite, and otherwise empty. Cases with the same hash can share a golden, and
 so can baselines. workflows/record.py uses this module.
+
+A merge in git can leave several entries for one name. The case is *contested* if they give it different goldens.
 """
 
 import hashlib
 import time
 from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -20,7 +23,7 @@ from goldens.errors import Corrupt, Missing, UnusableGolden
 from goldens.model.case import CaseData
 from goldens.model.changes import Change
 from goldens.model.tasks import Blob, Recorded
-from goldens.store.manifest import Entry
+from goldens.store.manifest import Entry, Merged
 from goldens.store.store import Store
 from goldens.store.writer import Writer
 
@@ -38,7 +41,8 @@ class BaselineUpdate:
 
     def __init__(self, store: Store, writer: Writer | None, accept: bool) -> None:
         self._store, self._writer, self._accept = store, writer, accept
-        self._entries: dict[str, dict[str, Entry]] = {}  # by suite and case name
+        self._manifests: dict[str, Merged] = {}  # by suite
+        self.contested: dict[str, list[Entry]] = {}  # by case name; `heal_merge` finds these
         # The changes that are not written yet, by suite and case name. None removes an entry.
         self._unflushed: dict[str, dict[str, Entry | None]] = defaultdict(dict)
         self._dropped: list[str] = []
@@ -56,10 +60,51 @@ class BaselineUpdate:
             self._flush()
 
     def entries(self, suite: str) -> dict[str, Entry]:
-        """Return the manifest entries of ``suite`` by case name, as they were before this command changed them."""
-        if suite not in self._entries:
-            self._entries[suite] = self._store.manifest(suite)
-        return self._entries[suite]
+        """Return the manifest entries of ``suite`` by case name, as they were before this command changed them.
+
+        A name with several entries is absent until ``heal_merge`` has chosen one. A contested case stays absent.
+        """
+        return self._manifest(suite).entries
+
+    def _manifest(self, suite: str) -> Merged:
+        if suite not in self._manifests:
+            self._manifests[suite] = self._store.merged_manifest(suite)
+        return self._manifests[suite]
+
+    def heal_merge(self, suite: str, cases: Iterable[CaseData], code_of: Callable[[CaseData], str]) -> bool:
+        """Mend the manifest of ``suite`` if a merge has left it unfinished, and return whether anything was mended.
+
+        The suite's ``cases`` decide between the entries of one name: only an entry with the case's hash can stay.
+        ``code_of`` gives a case's ``code``. If such entries have different goldens, all stay, and the case is added to
+        ``contested``.
+        """
+        manifest = self._manifest(suite)
+        by_name = {case.name: case for case in cases if case.name in manifest.rivals}
+        chosen: dict[str, Entry] = {}
+        for name, rivals in manifest.rivals.items():
+            case = by_name.get(name)
+            fitting = [entry for entry in rivals if case and entry.hash == case.hash]
+            if len({(entry.sha256, entry.outputs) for entry in fitting}) > 1:
+                self.contested[name] = fitting
+            else:  # if none fits, the case is recorded again or dropped later, so any entry will do
+                current = [entry for entry in fitting if case and entry.code == code_of(case)]
+                chosen[name] = (current or fitting or rivals)[0]
+        if not chosen and not manifest.is_untidy:
+            return False
+        manifest.entries.update(chosen)
+        self._unflushed[suite].update(chosen)  # even with no change, this has the file written again
+        return True
+
+    def describe_contest(self, case: CaseData) -> Change:
+        """Return the failing change that reports the contested ``case``, with how its first two goldens differ."""
+        first, second = self.contested[case.name][:2]
+        try:
+            change = compare_entries(first, self._store.golden(first), second, self._store.golden(second))
+            difference = change.detail or "their values are the same"
+        except UnusableGolden as error:
+            change, difference = Change(case.name, "changed", ulps=None), str(error)
+        detail = f"a merge left two goldens of this case: {difference}"
+        return replace(change, change="changed", op=case.op, fails=True, detail=detail)
 
     def previous_entry(self, case: CaseData) -> Entry | None:
         """Return this baseline's entry with the same hash as ``case``, under its own name or another, or None."""
@@ -93,10 +138,14 @@ class BaselineUpdate:
             * "within_budget": the outputs differ, and the old golden passes them. The old file stays, unless the
               function now needs a different budget.
             * "changed": the outputs differ, and the old golden fails them or cannot be read. The old entry stays.
-            * "accepted": as "changed", but the new golden replaces the old because of ``accept``.
+            * "accepted": as "changed", but the new golden replaces the old because of ``accept``. Pass a contested
+              case only with ``accept``: the new golden replaces all of its old ones.
         """
         digest = hashlib.sha256(answer.file).hexdigest()
         new = Entry(case.name, case.hash, digest, answer.outputs_digest, answer.rules, answer.environment, code)
+        if case.name in self.contested:
+            self._store_golden(case, new, answer.file)
+            return "accepted", replace(self.describe_contest(case), fails=False)
         old = self.previous_entry(case)
         if old is None:
             self._store_golden(case, new, answer.file)
@@ -131,7 +180,7 @@ class BaselineUpdate:
     def written_entries(self, suite: str) -> dict[str, Entry]:
         """Write the pending manifest changes, and return the entries that ``suite`` then has, by case name."""
         self._flush()
-        return self._store.manifest(suite)
+        return self._store.merged_manifest(suite).entries
 
     def flush_if_due(self) -> None:
         """Write the pending manifest changes if enough time has passed. So a killed `record` loses little work."""

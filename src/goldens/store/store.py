@@ -15,7 +15,7 @@ from goldens.model.case import CaseData
 from goldens.model.tasks import Blob
 from goldens.store import manifest
 from goldens.store.bundle import Bundle
-from goldens.store.manifest import Entry
+from goldens.store.manifest import Entry, Merged
 
 STORE_FORMAT = 1
 FORMAT_FILE = "format.json"
@@ -145,6 +145,11 @@ class Store:
         """
         name = manifest_file(baseline or self.baseline, suite)
         return manifest.parse(self.files.read(name) or b"", self.label(name))
+
+    def merged_manifest(self, suite: str) -> Merged:
+        """Return the manifest of ``suite`` in the selected baseline, which may be as a merge in git left it."""
+        name = manifest_file(self.baseline, suite)
+        return manifest.parse_merged(self.files.read(name) or b"", self.label(name))
 
     def golden(self, entry: Entry) -> Blob:
         """Return a handle to the golden file that a manifest ``entry`` describes. The file is not read yet."""

@@ -134,13 +134,15 @@ class Writer(ExitStack):
         """Apply ``changes`` to the manifest of ``suite`` in the store's baseline.
 
         ``changes`` maps a case's name to its new entry, or to None to remove its line. The manifest is read again under
-        a lock, because another recorder may have changed it. A manifest with no lines left is deleted.
+        a lock, because another recorder may have changed it. A manifest with no lines left is deleted. Conflict markers
+        are dropped, but a case with several lines keeps them all unless ``changes`` names it.
         """
         self.lock_shared()
         name = manifest_file(self.store.baseline, suite)
         with self._lock("manifests", fcntl.LOCK_EX):
-            merged = {**self.store.manifest(suite), **changes}
-            if kept := [entry for entry in merged.values() if entry]:
+            current = self.store.merged_manifest(suite)
+            undecided = [entry for case, rivals in current.rivals.items() if case not in changes for entry in rivals]
+            if kept := [*filter(None, {**current.entries, **changes}.values()), *undecided]:
                 self.write(name, manifest.render(kept))
             else:
                 (self.store.path / name).unlink(missing_ok=True)

@@ -21,6 +21,7 @@ from goldens.model.tasks import Source
 from goldens.store import fingerprints
 from goldens.store.store import Store, check_name
 from goldens.suites import evaluated, text
+from goldens.suites.file_tensors import FileTensors
 from goldens.suites.toml_suite import read_toml_suite
 
 _LIKELY_SUFFIXES = (".toml", ".py", ".tml", ".txt", ".yaml", ".yml", "")
@@ -30,7 +31,7 @@ _CASES_MARKER = re.compile(rb"(^|[\r\n\xbf\xfe\xff])(\[\[ *case *\]\]|CASES\b[^=
 
 @dataclass
 class Suite:
-    """A loaded suite. The fields after ``cases`` are only used for Python suites and for suites in a bundle."""
+    """A loaded suite. The fields from ``source`` to ``has_missing_reads`` are only for Python suites and bundles."""
 
     name: str
     label: str  # names the suite's file in messages
@@ -41,6 +42,7 @@ class Suite:
     reads: dict[str, str] = field(default_factory=dict)  # the digest of each other file that it used, by absolute path
     changed: str = ""  # names a file that has changed since `cases` were evaluated; empty if none has
     has_missing_reads: bool = False  # some files in `reads` are not on this machine, so they may have changed
+    file_tensors: FileTensors | None = None  # the tensors that a TOML suite takes from files
 
     @property
     def stale(self) -> bool:
@@ -121,7 +123,9 @@ def load_suite(store: Store, name: str, file: str) -> Suite:
     """
     label = store.label(file)
     if file.lower().endswith(".toml"):
-        return Suite(name, label, read_toml_suite(name, text.decode(store.files.read(file) or b"", label), label))
+        toml, tensors = text.decode(store.files.read(file) or b"", label), FileTensors(store, name)
+        cases = read_toml_suite(name, toml, label, tensors.resolve if "file" in toml else dict)
+        return Suite(name, label, cases, file_tensors=tensors)
     suite = python_source(store, name, f"cases/{name}.py" if store.is_bundle else file)
     content = store.files.read(evaluated.evaluated_file(name))
     if content is None:

@@ -22,6 +22,7 @@ from goldens.model.values import GENERATOR_VERSION, RECIPE_KINDS, Json, TensorSp
 SOURCES = (*RECIPE_KINDS, "values", "data", "stored", "shares")
 TENSOR_KEYS = (
     *SOURCES,
+    *("file", "key"),  # file_tensors.py replaces these by a source before the table is parsed
     *("shape", "dtype", "seed", "put", "slice", "permute", "expand", "view", "names", "host", "conj", "neg", "format"),
 )
 _MAX_RANK = 32  # the most axes that HDF5 and NumPy 1 allow
@@ -35,9 +36,13 @@ def parse_tensor(table: Mapping[str, Any]) -> TensorSpec:
     The key ``format`` is accepted but not read. It is not part of the tensor, so the caller handles it.
     """
     check_keys(table, TENSOR_KEYS, "tensor key")
+    if "file" in table:
+        raise GoldensError("file can stand only in a TOML case's own arguments; in Python, load it and pass the tensor")
+    if "key" in table:
+        raise GoldensError("key picks a tensor from a file; add file, or remove key")
     kinds = [kind for kind in SOURCES if kind in table]
     if len(kinds) != 1:
-        raise GoldensError(f"a tensor needs exactly one of {', '.join(SOURCES)}; this one has {len(kinds)}")
+        raise GoldensError(f"a tensor needs exactly one of {', '.join(SOURCES)}, file; this one has {len(kinds)}")
     kind = kinds[0]
     if "dtype" not in table or ("shape" not in table and kind != "values"):
         raise GoldensError("a tensor needs a shape and a dtype, such as shape = [8, 32], dtype = 'float32'")

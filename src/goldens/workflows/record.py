@@ -23,10 +23,11 @@ from goldens.model.changes import Change
 from goldens.model.ops import is_extension_op
 from goldens.model.tasks import Answer, BatchTask, Blob, Died, Evaluated, EvaluateTask, Recorded, RecordTask, Refused
 from goldens.model.traits import SKIP_IF_UNINFORMATIVE_TAG
-from goldens.store.store import Store, input_file
+from goldens.store.store import Store, input_file, manifest_file
 from goldens.store.writer import Writer
 from goldens.suites import evaluated, text
 from goldens.suites.catalog import Suite, load_suite, misplaced_suites, python_source, suite_files
+from goldens.suites.file_tensors import list_file
 from goldens.suites.selection import Selection
 from goldens.workers.batching import batches_of
 from goldens.workers.pool import Answered, Pool
@@ -70,6 +71,7 @@ class StoreUpdate:
 
     def __init__(self, store: Store, pool: Pool, refresh: bool, accept: bool, check: bool, progress: Progress) -> None:
         self._store, self._pool, self._refresh, self._check, self._progress = store, pool, refresh, check, progress
+        self._accept = accept
         self._writer = Writer(store) if not check else None
         self._baseline_update = BaselineUpdate(store, self._writer, accept)
         self._report = Recording()
@@ -111,6 +113,7 @@ class StoreUpdate:
                 continue
             try:
                 suite = self._suites[name] = self._load(name, file)
+                self._heal_merge(name, suite.cases)
                 entries = self._baseline_update.entries(name)
             except GoldensError as error:
                 self._report.problems.append(str(error))
@@ -121,6 +124,7 @@ class StoreUpdate:
         misplaced = [] if selection.terms else misplaced_suites(self._store)
         self._report.problems += misplaced
         for name in [] if misplaced else suites_without_files(self._store, selection):
+            self._heal_merge(name, [])
             removed += self._baseline_update.entries(name)
         try:
             selection.check()
@@ -132,6 +136,15 @@ class StoreUpdate:
         for case in selected_cases:
             self._plan_case(case)
         self._drop_entries(sorted(removed))
+
+    def _heal_merge(self, suite: str, cases: list[CaseData]) -> None:
+        """Mend the manifest of ``suite``, which has these ``cases``, if a merge left it unfinished. Report that."""
+        if self._baseline_update.heal_merge(suite, cases, self._code_digest):
+            label = self._store.label(manifest_file(self._store.baseline, suite))
+            if self._check:
+                self._report.pending.append(f"stale: {label} has an unresolved merge")
+            else:
+                self._report.notes.append(f"joined the lines that a merge left in {label}; commit that file")
 
     def _drop_entries(self, names: list[str]) -> None:
         """Drop the manifest entries ``names``, which are sorted and are in no case file, and report that."""
@@ -149,9 +162,14 @@ class StoreUpdate:
             )
 
     def _load(self, name: str, file: str) -> Suite:
-        """Load a suite. Evaluate a Python suite again if its cases may have changed or a stored input is missing."""
+        """Load a suite. Evaluate a Python suite again if its cases may have changed or a stored input is missing.
+
+        For a TOML suite, store the tensors that it takes from files.
+        """
         if not file.lower().endswith(".py"):
-            return load_suite(self._store, name, file)
+            suite = load_suite(self._store, name, file)
+            self._store_file_tensors(suite)
+            return suite
         try:
             suite = load_suite(self._store, name, file)
         except Corrupt:  # the stored list of its cases is damaged, so start again from the source
@@ -161,6 +179,32 @@ class StoreUpdate:
         if suite.source and (may_differ or not all(map(self._has_input, stored))):
             self._evaluate(suite)
         return suite
+
+    def _store_file_tensors(self, suite: Suite) -> None:
+        """Copy the tensors that a TOML ``suite`` takes from files into the store, and then write their list.
+
+        With ``check``, a difference is reported as pending instead.
+        """
+        tensors = suite.file_tensors
+        if not tensors or not (content := tensors.list_text()):
+            return
+        from goldens.store.golden_file import write_input
+
+        lacking = [digest for digest in tensors.stored() if not self._has_input(digest)]
+        for digest in lacking:
+            file = write_input(tensors.values_of(digest))
+            if self._writer:
+                self._writer.add_inputs({digest: file})
+            else:
+                self._unwritten_inputs[digest] = Blob(input_file(digest), data=file)
+        differs = content != (self._store.files.read(list_file(suite.name)) or b"").replace(b"\r\n", b"\n")
+        if self._writer and differs:
+            self._writer.write(list_file(suite.name), content)
+        elif self._check and (differs or lacking):
+            self._report.pending.append(f"stale: the store lacks a tensor that {suite.label} takes from a file")
+        if tensors.absent:
+            names = first_and_more(tensors.absent)
+            self._report.notes.append(f"{suite.label}: {names}: no such file here, so the values in the store are used")
 
     def _has_input(self, digest: str) -> bool:
         """Return whether the store has an undamaged input tensor with this ``digest``."""
@@ -211,8 +255,17 @@ class StoreUpdate:
         """Queue ``case`` for computing, give it an existing golden of the same call, or count it as up to date.
 
         With ``check``, a case whose golden is missing, stale or corrupt is reported as pending. It is then computed
-        only if ``refresh`` is set and there is a stale golden of the same call to compare with.
+        only if ``refresh`` is set and there is a stale golden of the same call to compare with. A case to which a
+        merge gave two goldens is computed only with ``accept``, and is otherwise reported as changed.
         """
+        if case.name in self._baseline_update.contested:
+            if self._accept:
+                self._to_compute.setdefault(case.hash, []).append(case)
+            else:
+                self._report.counts["changed"] += 1
+                self._report.changes.append(self._baseline_update.describe_contest(case))
+                self._with_batch.pop(case.name, None)
+            return
         own_entry = self._baseline_update.entries(case.suite).get(case.name)  # under this name, perhaps of an old call
         entry = self._baseline_update.previous_entry(case)  # of this call, perhaps under another name
         defect = ""  # "missing", "stale" or "corrupt"; empty if the golden is usable
