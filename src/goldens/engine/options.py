@@ -99,6 +99,22 @@ def make_target(
     )
 
 
+def check_dump_options(target: Target, shard: str, resume: bool, ray: str | None) -> None:
+    """Raise ``GoldensError`` for an option of a replay that needs ops to run, and so cannot go with `--dump`."""
+    needs_a_device = {
+        "--impl": target.kernels,
+        "--import": target.imports,
+        "--repeat": target.repeat > 1,
+        "--time": target.timed,
+        f"--mode {','.join(target.modes)}": target.modes not in (["eager"], ["eager", "compiled"]),
+        "--shard": shard != "1/1",
+        "--resume": resume,
+        "--ray": ray is not None,
+    }
+    for flag in filter(needs_a_device.get, needs_a_device):
+        raise GoldensError(f"--dump judges eager results that exist already, so it cannot go with {flag}; drop one")
+
+
 def as_tuple(names: str | Iterable[str]) -> tuple[str, ...]:
     """Return ``names`` as a tuple. A single string is one name."""
     return (names,) if isinstance(names, str) else tuple(names)

@@ -1,7 +1,7 @@
 """`goldens replay`: runs the selected cases, and writes each result to a run file as it arrives.
 
 engine/session.py runs and judges the cases. This module adds sharding, resuming and the run file, which is JSON Lines:
-a header, one line for each result, and a footer.
+a header, one line for each result, and a footer. With `--dump`, engine/dumps/ judges the results in a dump instead.
 """
 
 import hashlib
@@ -84,6 +84,34 @@ def replay(
             for incident in pool.finish():
                 writer.add(incident)
         session.suites.clear()  # free their memory before the run is read back
+        return Run(path)
+
+
+def replay_dump(session: Session, selection: Selection, dump: Path, out: Path | None, progress: Progress) -> Run:
+    """Judge the results in the msprobe dumps at or under ``dump``, and return the run. No worker is started.
+
+    The other arguments are as for ``replay``. The session's only mode must be eager. An empty ``selection`` takes all
+    the cases that came from a dump. Raises ``GoldensError`` if there is no dump, or nothing is selected.
+    """
+    from goldens.engine.dumps.calls import DUMP_TAG
+    from goldens.engine.dumps.judging import DumpJudge
+    from goldens.engine.dumps.reading import find_dumps
+
+    path = out or writing.default_path((1, 1), resume=False)
+    writing.check_target(path)
+    dumps = find_dumps(dump)
+    cases = session.plan(selection if selection.terms or selection.tags else Selection(tags=DUMP_TAG))
+    judge = DumpJudge(session, cases, dumps)
+    session.target.device = judge.source.environment["device"]
+    header = _header(session, cases, judge.cases, (1, 1), judge.source)
+    writer = RunWriter(path, replace(header, notes=header.notes + judge.notes()), session.pool.setup.keep_bytes)
+    with lock_output(path):
+        writer.begin()
+        progress.begin("judging", len(cases))
+        with writer.appending():
+            for judged in judge.results():
+                writer.add_result(*judged)
+                progress.advance()
         return Run(path)
 
 
