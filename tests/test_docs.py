@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from dump_writer import write_dump_of_the_guide
 from workspace import ROOT, STAND_IN, Workspace, forking_command
 
 from goldens.cli.parser import build
@@ -60,6 +61,8 @@ def commands(tmp_path_factory):
 def test_its_commands_run(empty, store, commands, page):
     if "goldens init " not in page.read_text():
         empty.copy_store(store)
+    if page.name == "dumps.md":
+        write_dump_of_the_guide(empty.path)
     real_command = [Path(sys.executable).parent]
     folders = real_command if page == README else [commands, *real_command]
     env = {**os.environ, **STAND_IN, "PATH": ":".join(map(str, [*folders, os.environ["PATH"]]))}

@@ -109,6 +109,7 @@ def replay(
     ray: str | None = None,
     repeat: int = 1,
     time: bool = False,
+    dump: PathLike | None = None,
     progress: Progress = SILENT,
 ) -> Run:
     """Run the selected cases on a device and judge each result against its golden, as `goldens replay` does.
@@ -141,6 +142,8 @@ def replay(
             cluster. With None, Ray is not used.
         repeat: How many times to make and judge each call. Repeating finds races and reads of unwritten memory.
         time: Also time each call that passes. There is then one worker for each card.
+        dump: A folder that msprobe wrote. Its results are judged, and no op runs. The cases must have been captured
+            from that dump. ``device`` and ``jobs`` are not used.
         progress: Receives progress updates. It is for the command line, and its type is private.
 
     Returns:
@@ -159,6 +162,9 @@ def replay(
     target = options.make_target(
         device, modes, backend, impl, imports, allow_code, any_soc, timeout, compile_cache, repeat, time
     )
+    if dump is not None:
+        options.check_dump_options(target, shard, resume, ray)
+        target = options.make_target("cpu", "eager")
     if ray is not None and ":" in device:
         raise GoldensError(f"Ray chooses the cards, so write --device {target.device}")
     if time and (ray is None or target.device == "cpu"):  # Ray gives each worker a card of its own
@@ -167,6 +173,8 @@ def replay(
     keep_bytes = min(max(keep_outputs, 0), 1 << 40) << 20  # megabytes to bytes, limited to fit in 64 bits
     session = Session(opened_store, target, keep_bytes, ray)
     path = None if out is None else Path(out)
+    if dump is not None:
+        return workflow.replay_dump(session, Selection(select, tags), Path(dump), path, progress)
     return workflow.replay(session, Selection(select, tags), path, parse_shard(shard), resume, jobs, progress)
 
 

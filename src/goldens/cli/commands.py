@@ -120,7 +120,7 @@ def replay(args: Namespace) -> int:
     something could not be checked.
     """
     flags = _pick_arguments(args, "store baseline device backend out imports allow_code any_soc timeout")
-    flags |= _pick_arguments(args, "jobs shard resume compile_cache keep_outputs ray repeat time")
+    flags |= _pick_arguments(args, "jobs shard resume compile_cache keep_outputs ray repeat time dump")
     flags |= {"tags": args.tag, "modes": ",".join(args.mode or ["eager,compiled"]), "impl": parse_impl(args.impl)}
     with _lock_reports(args) as write_reports:
         with show_progress() as progress:
@@ -364,15 +364,30 @@ def _show_collected(collection: Collection, lines_of: Callable[[str], list[str]]
 def capture(args: Namespace) -> int:
     """Make cases from the op or module calls of your own script.
 
-    Runs the script on the CPU, and writes a suite. Run `goldens record` next.
+    Runs the script on the CPU, and writes a suite. With --dump, reads an msprobe dump instead. Run `goldens record`
+    next.
     """
     from goldens.workflows.capture import capture
 
+    if args.dump is not None:
+        return _capture_dump(args)
     script = args.script[1:] if args.script[:1] == ["--"] else args.script
     flags = _pick_arguments(args, "suite force level modules limit max_stored max_size")
     with show_progress() as progress:
         collection = capture(_open_store(args), script=script, ops=args.op, progress=progress, **flags)
     return _show_collected(collection, collection.left_out_by_reason)
+
+
+def _capture_dump(args: Namespace) -> int:
+    """Do `capture --dump`."""
+    from goldens.engine.dumps.capturing import capture_dump, left_out_lines
+
+    if args.script or args.modules or args.level != "op":
+        raise GoldensError("--dump gives the op calls in a dump, so it takes no script, --module or --level; drop one")
+    flags = _pick_arguments(args, "suite force limit max_stored max_size")
+    with show_progress() as progress:
+        collection = capture_dump(_open_store(args), path=Path(args.dump), ops=args.op, progress=progress, **flags)
+    return _show_collected(collection, lambda kind: left_out_lines(collection, kind))
 
 
 def opinfo(args: Namespace) -> int:

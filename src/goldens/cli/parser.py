@@ -207,6 +207,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _number("--timeout", "SECONDS", options.REPLAY_TIMEOUT, "the time limit for each case"),
         *(*_REPORTS, _IMPL, _IMPORT, _ALLOW_CODE),
         _ANY_SOC,
+        _flag("--dump", metavar="PATH", help="run nothing, and judge the results in this folder from msprobe"),
         _number("--repeat", "N", 1, "run and check each call N times, to find races"),
         _switch("--time", "measure the time of each call that passes; uses one worker for each card"),
         _switch("--resume", "continue the interrupted run in --out, or else the latest run in goldens-runs/"),
@@ -274,6 +275,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
     commands.gc: (*_STORE, _switch("--dry-run", "only show what would be deleted")),
     commands.capture: (
         *(*_STORE, *_NEW_SUITE, _OP),
+        _flag("--dump", metavar="PATH", help="take every call in this folder from msprobe, in place of a script"),
         _flag(
             "--level",
             choices=options.CAPTURE_LIMITS,

@@ -7,7 +7,7 @@ them with ``render_case``. docs/cases.md describes the format.
 import json
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from goldens import limits
@@ -20,11 +20,14 @@ from goldens.suites.text import parse_toml_in_parts
 CASE_FILE_FORMAT = 1
 
 
-def read_toml_suite(suite: str, text: str, label: str) -> list[CaseData]:
+def read_toml_suite(
+    suite: str, text: str, label: str, read_files: Callable[[Mapping[str, Any]], Mapping[str, Any]] = dict
+) -> list[CaseData]:
     """Return the cases in ``text`` in the file's order, with each matrix expanded into its combinations.
 
-    ``suite`` is the suite's name, and ``label`` names its file in messages. Raises ``GoldensError`` if a case is wrong,
-    if two cases have the same name, or if there is no case.
+    ``suite`` is the suite's name, and ``label`` names its file in messages. ``read_files`` puts the values of
+    ``{ file = ... }`` tensors into a case's fields. Raises ``GoldensError`` if a case is wrong, if two cases have the
+    same name, or if there is no case.
     """
     cases: dict[str, CaseData] = {}
     matrix_cases = 0
@@ -41,7 +44,7 @@ def read_toml_suite(suite: str, text: str, label: str) -> list[CaseData]:
                 name = check_case_name(base_name + suffix)
                 if name in cases:
                     raise GoldensError("an earlier case has the same name; rename one")
-                cases[name] = parse_case(suite, name, fields)
+                cases[name] = parse_case(suite, name, read_files(fields))
         except GoldensError as error:
             raise GoldensError(f"{label}: case {name}: {error}") from None
         except RecursionError:

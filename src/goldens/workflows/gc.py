@@ -61,7 +61,11 @@ def _unused_files(store: Store) -> list[Path]:
     disabled_suites = {path.name.lstrip("_.").partition(".py")[0] for path in other_files if ".py" in path.name}
     case_lists = sorted(store.path.glob("evaluated/*.jsonl"))
     disabled_lists = [path for path in case_lists if path.stem in disabled_suites]
-    for path in [*other_files, *store.path.glob("*.toml*"), *disabled_lists]:
+    # The list of a suite's tensors from files is needed while any case file, also a disabled one, has the suite's name.
+    file_lists = sorted(store.path.glob("evaluated/*.files"))
+    case_files = [path.name for path in (*suite_paths, *other_files, *store.path.glob("*.toml*"))]
+    used_file_lists = [path for path in file_lists if any(f"{path.stem}." in name for name in case_files)]
+    for path in [*other_files, *store.path.glob("*.toml*"), *disabled_lists, *used_file_lists]:
         inputs.update(_digests_in(path))
     # Keep the goldens of a case that no baseline lists. `record` may have been killed before it wrote the manifest,
     # or the user may be about to restore the manifest.
@@ -77,6 +81,7 @@ def _unused_files(store: Store) -> list[Path]:
         golden_inputs = {digest for path in set(goldens) - set(garbage) for digest in _inputs_of(path)}
         garbage += [path for path in spare_inputs if path.stem not in golden_inputs]
     garbage += [path for path in case_lists if path.stem not in suites and path.stem not in disabled_suites]
+    garbage += [path for path in file_lists if path not in used_file_lists]
     return garbage + sorted(store.path.glob(f"{WORK_FOLDER}/.*.partial"))
 
 
