@@ -22,9 +22,12 @@ from goldens.mutation.parameters import common_values, is_axis_parameter, parame
 from goldens.mutation.validator import Validator
 
 _MAX_GUESSES, _ENOUGH_CALLS, _MAX_CRASHES = 600, 20, 5
-_PLAIN_GUESSES = 120  # in these first ones, all tensors have one shape, unless their names say otherwise
+_PLAIN_GUESSES = (
+    120  # in these first ones, all tensors are float32 and have one shape, unless their names say otherwise
+)
 # The shape of the first tensor. All sizes differ, so two axes are equal only where that is meant.
 _SHAPES = ((6, 8), (6, 8), (3, 6, 8), (2, 3, 6, 8), (8,))
+_DTYPES = ("float32",) * 4 + ("float16", "bfloat16", "int32", "int8")  # of the data, once the plain guesses have failed
 _SECOND_ITEM_SHAPE = (7,)  # a list has two tensors
 _INDICES = re.compile(r"(\w+_)?(index|indices|idx|ids?|target|labels?|positions?)")
 # Tensors that hold one number, which an optimizer keeps in float32 whatever its data is, and their usual values.
@@ -102,11 +105,12 @@ def _with_half_changed(operand: Operand, half: int) -> Operand:
 
 
 class _Guess:
-    """Makes one call, with values from ``random``. If ``is_plain``, its tensors have one shape."""
+    """Makes one call, with values from ``random``. If ``is_plain``, its tensors have one shape and dtype."""
 
     def __init__(self, random: Random, signature: Signature, is_plain: bool) -> None:
         self._random, self._words, self._is_plain = random, signature.words, is_plain
         self._shape = random.choice(_SHAPES)
+        self._dtype = "float32" if is_plain else random.choice(_DTYPES)
         self._tensors_made = 0
 
     def call(self, op: str, overload: list[Parameter]) -> MutableCall:
@@ -173,5 +177,5 @@ class _Guess:
         elif _NOT_NEGATIVE.fullmatch(name):
             operand = Operand("float32", shape, layout, value_range=(0.25, 2.0))
         else:
-            operand = Operand("float32", shape, layout, value_range=(-2.0, 2.0))
+            operand = Operand(self._dtype, shape, layout, value_range=(-2.0, 2.0))
         return replace(operand, fill=operand.values(name))
