@@ -83,6 +83,12 @@ def test_two_axes_are_long_at_once(monkeypatch):
     assert min(shapes(case)[0]) > 16 and torch.Size(shapes(case)[0]).numel() > 2_000_000
 
 
+def test_a_count_goes_past_what_float32_holds(monkeypatch):
+    seed = case_of("torch.count_nonzero", tensor([9]))
+    (case,) = of_one_plan(monkeypatch, plans.MODEL_SIZES, seed, 1, number=4, dtypes=("bool",))
+    assert statuses([case], lambda x: torch.count_nonzero(x).clamp(max=2**24)) == {"fail"}
+
+
 def test_far_offsets_catch_a_product_of_an_index_and_a_stride_in_32_bits(monkeypatch):
     def kernel(x, dim, index):
         is_lost = (index.long() * x.stride(dim)).ge(2**31).any()

@@ -48,7 +48,7 @@ from goldens.mutation.roles import main_dtype
 from goldens.mutation.validator import SerializedCase, Validator
 
 _TRIVIAL_WEIGHT = 0.05  # for a seed with an empty input, or with only single elements
-_LOW_RANK_WEIGHT = 0.12  # at a model's sizes, for a seed with fewer axes than others
+_LOW_RANK_WEIGHT = 0.12  # in a plan that aims at a model's dtypes, for a seed with fewer axes than others
 _TRIES_PER_CASE = 8
 _MAX_FAILED_TRIES = 300  # in a row
 _MAX_LOST_WORKERS = 40
@@ -333,8 +333,9 @@ class Generator:
             if constraints.has_own_reference(seed)
             else list(dict.fromkeys([*dtypes.DTYPE_WEIGHTS, *seed_dtypes]))
         )
+        preferred = [dtype for dtype in wanted if dtype in plan.dtypes]
         is_usual = set(seed_dtypes) <= {*plan.dtypes, *dtypes.MODEL_DTYPES}
-        return [dtype for dtype in wanted if is_usual and dtype in plan.dtypes] or wanted
+        return preferred if plan.needs_its_dtypes or (preferred and is_usual) else wanted
 
 
 def _rank_of(seed: MutableCall) -> int:
@@ -346,7 +347,7 @@ def _weight_of(seed: MutableCall, plan: Plan, highest_rank: int) -> float:
     """Return how often to choose ``seed``. Models pass an op's higher ranks, and a fast kernel may take no other."""
     if seeds.is_trivial(seed):
         return _TRIVIAL_WEIGHT
-    return _LOW_RANK_WEIGHT if plan.kind == plans.MODEL_SIZES and _rank_of(seed) < min(highest_rank, 4) else 1.0
+    return _LOW_RANK_WEIGHT if plan.dtypes and _rank_of(seed) < min(highest_rank, 4) else 1.0
 
 
 def _with_short_axes(call: MutableCall) -> Iterator[MutableCall]:

@@ -81,6 +81,7 @@ _LAYOUTS: dict[tuple[str, str], tuple[int, Arrange]] = {
     ("aligned offset", "by a row"): (2, _without_first_slab(_plain)),
     ("aligned offset", "by whole vectors"): (1, _shifted(_ALIGNED)),
     ("expanded", "first axis"): (2, _expanded(lambda axes: axes[:1])),
+    ("expanded", "second axis"): (3, _expanded(lambda axes: axes[1:2])),  # as keys that several heads share
     ("expanded", "last axis"): (1, _expanded(lambda axes: axes[-1:])),
     ("expanded", "all but the last axis"): (3, _expanded(lambda axes: axes[:-1])),
     ("expanded", "every axis"): (2, _expanded(lambda axes: axes)),

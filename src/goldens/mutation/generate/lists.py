@@ -22,11 +22,12 @@ Column = dict[Key, Any]  # one item of each list
 _LENGTHS = {
     "one tensor": ((1,), 1.0),
     "several tensors": ((3, 4, 5, 7, 9), 3.0),
-    "many tensors": ((37, 49, 65, 130), 0.35),
+    "many tensors": ((37, 49, 65, 150, 150), 0.35),
 }
 _MIXED_SIZES = (1, 1, 2, 3, 5, 8, 17, 33, 64, 100)
 _CHUNK_ELEMENTS = 2**16  # kernels commonly cut a tensor into chunks of this size
 _MAX_ELEMENTS = 2**17  # in the first tensors of all columns together
+_MAX_TENSORS = 400  # in all lists together
 _MIXED_DTYPES = ("float32", "float16", "bfloat16", "float64")
 
 
@@ -37,7 +38,7 @@ def list_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
         return
     smallest = min(range(len(columns)), key=lambda index: _first_tensor(columns[index]).numel)
     for family, (lengths, weight) in _LENGTHS.items():
-        length = context.random.choice(lengths)
+        length = context.random.choice([count for count in lengths if count * len(columns[0]) <= _MAX_TENSORS] or [1])
         if (length - len(columns)) * _first_tensor(columns[smallest]).numel > _MAX_ELEMENTS:
             continue
         mixtures = _MIXTURES if length > len(columns) else {"equal": _MIXTURES["equal"]}
@@ -123,7 +124,7 @@ def _mixed_sizes(call: MutableCall, context: Context, column: Column, following:
 
 
 def _some_empty(call: MutableCall, context: Context, column: Column, following: int) -> Column:
-    is_empty = following == 1 or context.random.random() < (0.2 if following else 0.5)
+    is_empty = following == 1 or context.random.random() < (0.1 if following else 0.5)
     return _resized(call, context, column, lambda row: 0) if is_empty else column
 
 

@@ -16,7 +16,7 @@ from goldens.mutation.generate.sizes import largest_numel
 from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.mutable_call import MutableCall
 
-# The most elements in one tensor, for the cases of each of the three functions that list variations.
+# The most elements in one tensor, for a model's usual sizes, for the longest axes, and for its logits.
 MAX_MODEL_ELEMENTS, MAX_LARGE_ELEMENTS, MAX_LOGITS_ELEMENTS = 300_000, 2**21 + 2**10, 2**25 + 2**20
 _MAX_MODEL_WORK, _MAX_LARGE_WORK = 2**26, 2**27
 
@@ -26,6 +26,9 @@ _SEQUENCE_LENGTHS = (512, 1024, 1025, 1100, 1500, 2048, 2049, 4100)
 _TOKENS = (1, 2, 4, 7, 8, 16, 17, 32)  # as in decoding
 _TILES = (16, 28, 32, 56, 64, 100, 128, 130, 256)  # channels, and the sides of images and of tiles
 _LONG_PAIRS = ((1031, 2033), (2048, 1024), (4100, 509), (8200, 255), (16400, 127), (33001, 63), (70001, 29))
+_LARGE_COUNT = 2**25 + 2**19 + 1
+_PROBE = (11, 13)  # sizes by which a dry run shows where an axis goes
+_VAST = 2**20 + 3
 _LOGITS = (1031, 33001)  # tokens, and the words of a vocabulary
 _MAX_LOGITS_INPUT = 2**19  # elements
 _SEQUENCE_AXIS_WEIGHT, _OTHER_AXIS_WEIGHT = 4.0, 0.5
@@ -63,6 +66,14 @@ def two_long_axes_variations(call: MutableCall, context: Context) -> Iterator[Va
         yield from _variation("two long axes", "x".join(map(str, sizes)), label, resize(dict(zip(pair, sizes))), weight)
 
 
+def vast_axis_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield a variation for each axis group, which gives it over a million elements, as a batch of tokens may have."""
+    resize = partial(_resized_within, call, context, MAX_LARGE_ELEMENTS, _MAX_LARGE_WORK)
+    for group in context.seed.groups:
+        weight = _SEQUENCE_AXIS_WEIGHT if group[0].place == (0,) and _distance_from_last(call, group) else 1.0
+        yield from _variation("vast", str(_VAST), axes.label_of(call, group), resize({group: _VAST}), weight)
+
+
 def logits_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
     """Yield the variation that gives the first result the shape of a language model's logits, if the inputs stay small.
 
@@ -70,14 +81,28 @@ def logits_variations(call: MutableCall, context: Context) -> Iterator[Variation
     size too, the case would take minutes to record.
     """
     for first, second in permutations(context.seed.groups, 2) if call.inputs else ():
-        small = _with_shortest_axes(call, context, keeping=(first, second))
-        probe = axes.resized(axes.resized(small, first, 11), second, 13)
+        small = _with_shortest_axes(call, context, keeping=(first, second), first_keeps_two=True)
+        probe = axes.resized(axes.resized(small, first, _PROBE[0]), second, _PROBE[1])
         results = context.validator.dry_run(probe).results
-        if results and results[0][1][-2:] == (11, 13):
+        if results and results[0][1][-2:] == _PROBE:
             large = axes.resized(axes.resized(small, first, _LOGITS[0]), second, _LOGITS[1])
             if all(operand.numel <= _MAX_LOGITS_INPUT for operand in large.inputs.values()):
                 yield from _variation("logits", "x".join(map(str, _LOGITS)), "result", large)
             return
+
+
+def large_count_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield a variation that reduces so many elements that a float32 cannot count half of them, if the op reduces.
+
+    Only an axis that no result has gets this size, and only if no input must be stored.
+    """
+    for group in context.seed.groups:
+        small = _with_shortest_axes(call, context, keeping=(group,), first_keeps_two=False)
+        results = context.validator.dry_run(axes.resized(small, group, _PROBE[0])).results
+        if results and all(math.prod(shape) < _PROBE[0] for _, shape in results):
+            large = axes.resized(small, group, _LARGE_COUNT)
+            if all(operand.numel <= MAX_LOGITS_ELEMENTS and not operand.structure for operand in large.inputs.values()):
+                yield from _variation("large count", str(_LARGE_COUNT), axes.label_of(call, group), large)
 
 
 def _variation(
@@ -96,14 +121,16 @@ def _distance_from_last(call: MutableCall, group: AxisGroup) -> int:
     return len(call.value_at(place[:-1])) - 1 - int(place[-1]) if len(place) > 1 else 0
 
 
-def _with_shortest_axes(call: MutableCall, context: Context, keeping: tuple[AxisGroup, ...]) -> MutableCall:
+def _with_shortest_axes(
+    call: MutableCall, context: Context, keeping: tuple[AxisGroup, ...], first_keeps_two: bool
+) -> MutableCall:
     """Return the call with each group other than ``keeping`` as short as the CPU accepts.
 
-    The last axis of the first input keeps two elements, because a product or a sum over one element checks little.
+    With ``first_keeps_two``, the last axis of the first input keeps two elements, so that a product has a sum.
     """
     for group in context.seed.groups:
         sizes = context.seed.small_sizes[group]
-        if group[0].place == (0,) and _distance_from_last(call, group) == 0:
+        if first_keeps_two and group[0].place == (0,) and _distance_from_last(call, group) == 0:
             sizes = [size for size in sizes if size > 1]
         if sizes and group not in keeping:
             call = axes.resized(call, group, sizes[-1])

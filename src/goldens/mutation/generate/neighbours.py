@@ -7,6 +7,7 @@ call before it. That exposes a cache that keeps every key, and also one that kee
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from goldens.mutation import axes
 from goldens.mutation.generate import arguments, dtypes, layouts
@@ -14,7 +15,6 @@ from goldens.mutation.generate.variation import Context, Variation
 from goldens.mutation.mutable_call import MutableCall
 from goldens.mutation.parameters import is_in_documented_range, parameters_of
 
-_NEARBY_FACTOR = 1 + 2.0**-7  # a key that rounds its numbers may not tell these apart
 # Values of these families would hide a wrong result, or take another kernel in any case.
 _UNUSED_FAMILIES = (
     "not finite",
@@ -26,7 +26,7 @@ _UNUSED_FAMILIES = (
     "broadcast",
     "passed twice",
 )
-_ARGUMENT_WEIGHT, _STRIDE_WEIGHT, _OTHER_WEIGHT = 3.0, 1.0, 0.4
+_ARGUMENT_WEIGHT, _NEARBY_WEIGHT, _STRIDE_WEIGHT, _OTHER_WEIGHT = 3.0, 1.5, 1.5, 0.4
 
 
 def neighbour_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
@@ -39,10 +39,11 @@ def neighbour_variations(call: MutableCall, context: Context) -> Iterator[Variat
             yield _as_neighbour(variation, "argument", _ARGUMENT_WEIGHT)
     for key, parameter in parameters_of(call, context.signature).items():
         number = call.arguments.get(key)
-        nearby = number * _NEARBY_FACTOR if type(number) is float else None
-        if nearby and arguments.may_vary(call, key, parameter) and is_in_documented_range(parameter, nearby):
-            apply = partial(call.with_changes, {(key,): nearby})
-            yield Variation("neighbour", "nearby number", str(nearby), parameter.name, apply)
+        is_number = type(number) is float or (type(number) is int and parameter.kind in ("number", "tensor"))
+        for family, nearby in _nearby_numbers(number).items() if is_number else ():
+            if arguments.may_vary(call, key, parameter) and is_in_documented_range(parameter, nearby):
+                apply = partial(call.with_changes, {(key,): nearby})
+                yield Variation("neighbour", family, str(nearby), parameter.name, apply, _NEARBY_WEIGHT)
     for variation in layouts.layout_variations(call, context):
         if variation.target != "inputs" and variation.family not in _UNUSED_FAMILIES:
             yield _as_neighbour(variation, "offset" if "offset" in variation.family else "strides", _STRIDE_WEIGHT)
@@ -53,6 +54,11 @@ def neighbour_variations(call: MutableCall, context: Context) -> Iterator[Variat
     for variation in dtypes.dtype_variations(call, context):
         if variation.family in dtypes.MODEL_DTYPES:
             yield _as_neighbour(variation._replace(target="dtype"), "dtype", _OTHER_WEIGHT)
+
+
+def _nearby_numbers(number: Any) -> dict[str, float]:
+    """Return, by family, numbers that a key may not tell from ``number`` if it rounds them or prints them."""
+    return {"nearby number": number * (1 + 2.0**-7), "next float32": number + max(abs(number), 1) * 2.0**-23}
 
 
 def _as_neighbour(variation: Variation, family: str, weight: float) -> Variation:

@@ -49,6 +49,7 @@ class Plan(NamedTuple):
     first: int = 0  # the number of cases before this plan's first turn
     period: int = 0  # the number of cases from one of its turns to the next
     dtypes: tuple[str, ...] = ()  # if set, only these are used, unless the op or the user's choice has none of them
+    needs_its_dtypes: bool = False  # there is no case in any other dtype
     max_elements: int = model_sizes.MAX_LARGE_ELEMENTS  # in one tensor
     checks_per_turn: int = 4  # a turn ends without a case after this many calls have failed the full check
 
@@ -118,7 +119,15 @@ OCCASIONAL = (
             _SPREAD_INDICES,
         ),
         first=120,
-        period=180,
+        period=240,
+        checks_per_turn=2,
+        dtypes=dtypes.MODEL_DTYPES,
+    ),
+    Plan(
+        MODEL_SIZES,
+        (Stage(model_sizes.vast_axis_variations, 1.0, is_required=True), _ACTIVATIONS, _SPREAD_INDICES),
+        first=220,
+        period=300,
         checks_per_turn=2,
         dtypes=dtypes.MODEL_DTYPES,
     ),
@@ -134,6 +143,16 @@ OCCASIONAL = (
         dtypes=("float32",),
         max_elements=model_sizes.MAX_LOGITS_ELEMENTS,
         checks_per_turn=1,
+    ),
+    Plan(
+        MODEL_SIZES,
+        (Stage(model_sizes.large_count_variations, 1.0, is_required=True),),
+        first=950,
+        period=1000,
+        checks_per_turn=1,
+        dtypes=("bool", "uint8"),
+        needs_its_dtypes=True,  # an error budget for so many elements takes a minute
+        max_elements=model_sizes.MAX_LOGITS_ELEMENTS,
     ),
     Plan(
         FAR_OFFSETS,

@@ -34,7 +34,6 @@ _SIZES = {
     "long": ((*_around(4096), 5003, 8193, 16385), 0.8),  # around the capacity of a core's local memory
     "short counter": ((32767, 32769, 65535, 65536), 0.25),  # the limits of 16-bit counters, signed or not
     "grid": ((65537, 66000, 70001, 100003), 0.7),  # above the limit of a launch grid's axis
-    "vast": ((2**18 + 3, 2**20 + 1), 0.015),
 }
 _MASKING = {"empty": 0.9, "one": 0.5}  # by family: the chance that it hides a bug of another variation
 _NAMED_AXIS_LABEL = ".shape[dim]"  # for an axis that an argument such as `dim` names
