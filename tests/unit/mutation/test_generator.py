@@ -180,6 +180,7 @@ def test_a_guess_whose_tensor_is_only_partly_read_is_not_a_seed():
     ("pattern", "names"),
     [
         ("_fused_adam_", ["torch._fused_adam_"]),
+        ("Tensor.copy_", ["torch.Tensor.copy_"]),
         ("aten::_foreach_log1p?", []),
         ("_foreach_log1p*", ["torch._foreach_log1p", "torch._foreach_log1p_"]),
         ("from_file", []),

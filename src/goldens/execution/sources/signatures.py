@@ -9,8 +9,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from goldens.errors import GoldensError
 from goldens.execution.base import internals, operators
-from goldens.model.ops import short_name
+from goldens.model.ops import canonical_op, short_name
 from goldens.model.patterns import compile_wildcard
 from goldens.model.signatures import Kind, Parameter, Signature
 
@@ -129,9 +130,10 @@ def ops_with_schema(pattern: str) -> list[str]:
     namespace it matches ATen's ops, or else the op of any namespace that has exactly that name. An ATen op is returned
     under its public name if it has one.
     """
-    with suppress(operators.UnknownOperator):
-        operators.resolve(pattern)
-        return [pattern]
+    for name in (pattern, f"torch.{pattern}"):
+        with suppress(GoldensError):
+            operators.resolve(canonical_op(name))
+            return [canonical_op(name)]
     registered = {tuple(name.partition(".")[0].split("::")) for name in internals.registered_op_names()}
     wanted = pattern.removeprefix("torch.").removeprefix("ops.").replace("::", ".")
     matches = compile_wildcard(wanted if "." in wanted else f"aten.{wanted}").fullmatch
