@@ -1,7 +1,7 @@
 """The stubs that a test gets for ``torch_npu``, ``torch.npu`` and ``torch.compile`` under ``goldens adopt``.
 
-The real torch_npu needs CANN (Ascend's software stack), and is never loaded. ``main.py`` installs the stubs. They
-report to the ``Watcher``, which turns the test's calls into cases. Every tensor stays on the CPU.
+They extend the stubs of ``common/device_stub.py``, and ``main.py`` installs them. They report to the ``Watcher``, which
+turns the test's calls into cases. Every tensor stays on the CPU.
 
 - A *custom op* is an op of torch_npu, such as ``npu_rms_norm``. It cannot run here.
 - A ``Placeholder`` is a value that accepts almost any operation. It replaces the result of a custom op, and every part
@@ -11,14 +11,8 @@ report to the ``Watcher``, which turns the test's calls into cases. Every tensor
 Tests may pass arguments by keyword, so the stubs keep the parameter names of the functions that they imitate.
 """
 
-import enum
-import importlib.abc
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
-from importlib.machinery import ModuleSpec
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -30,60 +24,24 @@ from goldens.execution.sources.adopt.placeholder import Placeholder
 from goldens.execution.sources.adopt.placement import NPU, mark_on_device, memory_of
 from goldens.execution.sources.adopt.relocation import LegacyType
 from goldens.execution.sources.adopt.watcher import Watcher
+from goldens.execution.sources.common import device_stub
+from goldens.execution.sources.common.device_stub import DEFAULT_CHIP, LEGACY_TYPES, patch_module
 from goldens.execution.sources.common.trees import leaves
 from goldens.model.npu import BASE_FORMATS, FORMATS, parse_format
 
-_DEFAULT_CHIP, _CANN_VERSION = "Ascend910B1", "99.0.0"  # the version is high enough to pass any test's version check
-# A dtype such as `torch_npu.int4` is an integer: CANN's number for it, from the table below, plus this offset.
-_DTYPE_OFFSET = 256
-_DTYPES = {
-    **{"float32": 0, "float16": 1, "int8": 2, "int32": 3, "uint8": 4, "int16": 6, "uint16": 7, "uint32": 8, "int64": 9},
-    **{"uint64": 10, "float64": 11, "bool": 12, "complex64": 16, "complex128": 17, "bfloat16": 27, "int4": 29},
-    **{"hifloat8": 34, "float8_e5m2": 35, "float8_e4m3fn": 36, "float8_e8m0fnu": 37, "float6_e3m2": 38},
-    **{"float6_e2m3": 39, "float4_e2m1fn_x2": 40, "float4_e1m2fn_x2": 41},
-}
-_LEGACY_TYPES = [
-    f"{kind}Tensor" for kind in ("Float", "Half", "BFloat16", "Double", "Int", "Long", "Char", "Byte", "Bool")
-]
-_ASCEND_PACKAGES = ("torch_npu", "torchair")
 _OP_NAMESPACES = ("torch_npu", "torch_npu.atb", "torch.ops.npu", "torch.ops.atb")
-_SUBMODULES = ("npu", "atb", "testing", "utils", "contrib", "profiler", "distributed", "optim")
 
 
-class StubModule(ModuleType):
-    """A stub module that has every attribute, so that a file loads and only the tests that use an unknown part fail.
+class StubModule(device_stub.StubModule):
+    """A stub module whose unknown attributes are placeholders. So only the tests that use such a part fail."""
 
-    ``unknown`` makes the value of an attribute that was not defined, from its name. By default that is a placeholder.
-    """
-
-    unknown: Callable[[str], Any] = staticmethod(lambda name: Placeholder())
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return self.unknown(name)
+    unknown = staticmethod(lambda name: Placeholder())
 
 
-class StubFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """An import hook that supplies a stub module for each of ``packages``, and for any submodule of them."""
+class StubFinder(device_stub.StubFinder):
+    """An import hook that supplies stub modules whose unknown attributes are placeholders."""
 
-    def __init__(self, packages: tuple[str, ...]) -> None:
-        self._packages = packages
-
-    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] in self._packages else None
-
-    def create_module(self, spec: ModuleSpec) -> ModuleType:
-        return StubModule(spec.name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        pass
-
-
-def patch_module(name: str, /, **members: Any) -> ModuleType:
-    """Import the module ``name``, which may be real or a stub, set ``members`` as its attributes, and return it."""
-    vars(module := importlib.import_module(name)).update(members)
-    return module
+    module_class = StubModule
 
 
 class _SettingStub:
@@ -109,9 +67,7 @@ def install_torch_npu(watcher: Watcher) -> None:
 
     The stub takes the place of a real torch_npu, even if one is installed.
     """
-    sys.meta_path.insert(0, StubFinder(_ASCEND_PACKAGES))
-    for name in _SUBMODULES:
-        importlib.import_module(f"torch_npu.{name}")
+    device_stub.install_npu(StubFinder)
     for namespace in _OP_NAMESPACES:
         module = sys.modules.get(namespace) or StubModule(namespace)
         vars(module)["unknown"] = partial(_stub_for_name, watcher, namespace)
@@ -123,45 +79,24 @@ def install_torch_npu(watcher: Watcher) -> None:
         "npu_dtype_cast": partial(_dtype_cast, watcher),
     }
     vars(torch.ops.npu).update(casts)
-    patch_module(
-        "torch_npu",
-        __version__=torch.__version__,
-        Format=enum.IntEnum("Format", {"UNDEFINED": -1, **FORMATS}),
-        get_npu_format=_format_of,
-        **casts,
-        **{name: _DTYPE_OFFSET + number for name, number in _DTYPES.items()},
-    )
-    versions = {"get_cann_version": lambda *_, **__: _CANN_VERSION, "_is_gte_cann_version": lambda *_, **__: True}
-    patch_module("torch_npu.utils", **versions)
-    patch_module("torch_npu.npu.utils", **versions, is_support_inf_nan=lambda: True)
-    internals.register_device(NPU, _device_module(watcher))
+    patch_module("torch_npu", get_npu_format=_format_of, **casts)
+    _add_settings(watcher)
     _add_methods()
 
 
-def _device_module(watcher: Watcher) -> ModuleType:
-    """Define and return the stub module ``torch.npu``. It reports one NPU, and records the test's settings."""
+def _add_settings(watcher: Watcher) -> None:
+    """Make the stub module ``torch.npu`` record the test's settings, and give it the legacy tensor types."""
 
     def chip(*_: Any) -> str:
-        return next(iter(watcher.switches.soc), _DEFAULT_CHIP)
+        return next(iter(watcher.switches.soc), DEFAULT_CHIP)
 
     def set_compile_mode(jit_compile: bool = False) -> None:
         watcher.switches.jit_compile = bool(jit_compile)
 
-    def autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, **_: Any) -> Any:
-        return torch.autocast(NPU, dtype, enabled)
-
-    patch_module("torch_npu.npu.amp", autocast=autocast)
-    return patch_module(
+    patch_module(
         "torch_npu.npu",
-        **dict.fromkeys(("is_available", "is_initialized", "is_bf16_supported"), lambda *_, **__: True),
-        **dict.fromkeys(("_is_in_bad_fork", "is_current_stream_capturing"), lambda: False),
-        **{name: LegacyType(getattr(torch, name)) for name in _LEGACY_TYPES},
-        device_count=lambda: 1,
-        current_device=lambda: 0,
-        device=lambda *_: nullcontext(),
+        **{name: LegacyType(getattr(torch, name)) for name in LEGACY_TYPES},
         get_device_name=chip,
-        get_amp_supported_dtype=lambda: [torch.float16, torch.bfloat16],
-        get_rng_state=lambda *_: torch.get_rng_state(),
         set_compile_mode=set_compile_mode,
         is_jit_compile_false=lambda: not watcher.switches.jit_compile,
         config=_SettingStub(watcher, "allow_internal_format", "allows_internal_formats"),
@@ -171,13 +106,11 @@ def _device_module(watcher: Watcher) -> ModuleType:
 
 
 def _add_methods() -> None:
-    """Add ``.npu()`` and ``.is_npu``, and patch two torch functions to accept the objects that the stubs return."""
+    """Add ``.is_npu``, and patch two torch functions to accept the objects that the stubs return."""
 
     def is_npu(tensor: torch.Tensor) -> bool:
         return tensor.device.type == NPU
 
-    for owner in (torch.Tensor, torch.nn.Module, torch.nn.utils.rnn.PackedSequence):
-        setattr(owner, NPU, lambda self, *_, **__: self.to(NPU))
     setattr(torch.Tensor, f"is_{NPU}", property(is_npu))
     # torch's argument parser would refuse `tensor.type(torch.npu.HalfTensor)` and `torch.from_numpy(placeholder)`
     # before the watcher saw them.
@@ -265,33 +198,9 @@ def _dtype_cast(watcher: Watcher, tensor: Any, dtype: Any, *args: Any, **kwargs:
     return watcher.call_custom("torch_npu.npu_dtype_cast", tensor, dtype, *args, **kwargs)
 
 
-class _CompiledModule(torch.nn.Module):
-    """What the stub of ``torch.compile`` returns for a ``module``. Its other attributes are those of the module."""
-
-    def __init__(self, watcher: Watcher, module: torch.nn.Module) -> None:
-        super().__init__()
-        self.add_module("_orig_mod", module)  # the name that the real torch.compile uses
-        self.forward = partial(watcher.call_compiled, module)
-
-    def __getattr__(self, name: str) -> Any:
-        module = super().__getattr__("_orig_mod")
-        return module if name == "_orig_mod" else getattr(module, name)
-
-
 def install_compile(watcher: Watcher) -> None:
     """Replace ``torch.compile`` and dynamo's ``optimize`` with stubs that compile nothing.
 
     The "compiled" function runs eagerly through the watcher, which makes one program from its calls.
     """
-
-    def compile(model: Any = None, *, disable: bool = False, **_: Any) -> Any:
-        if model is None:
-            return partial(compile, disable=disable)
-        if disable:
-            return model
-        if isinstance(model, torch.nn.Module):
-            return _CompiledModule(watcher, model)
-        return lambda *args, **kwargs: watcher.call_compiled(model, *args, **kwargs)
-
-    torch.compile = compile
-    internals.dynamo().optimize = lambda *_, **__: compile
+    device_stub.replace_compile(watcher.call_compiled)
