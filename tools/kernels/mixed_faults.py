@@ -1,4 +1,4 @@
-"""Bugs that a device's kernels could have, for tools/accuracy/mixed_precision.py.
+"""Bugs that a device's kernels could have, for mixed_precision.py and ported_trainer.py in tools/accuracy/.
 
 Importing this module plants in torch the bug that the variable PLANTED_MIXED_FAULT names. Each bug is a function that
 takes torch's own kernel, ``correct``, and then the arguments of the op.
@@ -18,6 +18,11 @@ def scale_of_wider_head(correct, query, key, value, *args, **rest):
 def early_saturation(correct, gradient, result):
     """The gradient of tanh is taken for zero where its result is beyond 0.9."""
     return correct(gradient * (result.abs() <= 0.9), result)
+
+
+def larger_silu_gradient(correct, gradient, x):
+    """The gradient of SiLU is 5% too large."""
+    return correct(gradient, x) * 1.05
 
 
 def coarse_keys(correct, scores, *args, **rest):
@@ -41,6 +46,7 @@ def sum_misses_last_expert(correct, gradient, result, dim, dtype):
 OPS = {
     scale_of_wider_head: ATTENTION,
     early_saturation: aten.tanh_backward.default,
+    larger_silu_gradient: aten.silu_backward.default,
     coarse_keys: aten.topk.default,
     lost_last_row: aten.index_add_.default,
     sum_misses_last_expert: aten._softmax_backward_data.default,

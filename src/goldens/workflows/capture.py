@@ -18,7 +18,9 @@ from goldens.engine.collecting import Collection, kept_items, new_suite_path, re
 from goldens.engine.progress import Progress
 from goldens.errors import GoldensError
 from goldens.model.collection import ITEMS_FILE, CaptureRequest, Found, LeftOut, TooLarge, Withdrawn
+from goldens.model.coverage import WORK_FILE, Work
 from goldens.model.tasks import Blob, CheckTask, Died, DryRunResult, Refused, Setup
+from goldens.report.coverage import describe_coverage
 from goldens.store.store import Store, input_file
 from goldens.store.writer import Writer
 from goldens.suites.toml_suite import read_toml_suite
@@ -57,7 +59,8 @@ def capture(
         progress: Receives progress updates.
 
     Returns:
-        What was written and left out. If the script fails, its calls until then are kept, and ``exit_code`` is 1.
+        What was written and left out. The last note says how much of the script's work the cases cover. If the script
+        fails, its calls until then are kept, and ``exit_code`` is 1.
 
     Raises:
         GoldensError: An argument is invalid, the capture is above ``max_size``, or the script failed and an existing
@@ -87,6 +90,7 @@ def capture(
         store_collected(
             writer, collected, [folder], f"Captured from {Path(program).name}", keeps_repeats=level == "module"
         )
+        collected.notes.append(_coverage(folder))
     return collected
 
 
@@ -110,6 +114,15 @@ def _run_script(request: CaptureRequest) -> int:
                 child.wait(2)
             child.kill()
     return child.returncode
+
+
+def _coverage(folder: Path) -> str:
+    """Return the account of the script's work that the cases in ``folder`` cover, and of the rest."""
+    try:
+        work = msgspec.json.decode((folder / WORK_FILE).read_bytes(), type=list[Work])
+    except (FileNotFoundError, msgspec.DecodeError):
+        return "the script ended abruptly, so it is not known how much of its work the cases cover"
+    return describe_coverage(work, {item.name for item in kept_items(folder) if isinstance(item, Found)})
 
 
 def _check_size(folder: Path, max_size: float) -> None:

@@ -64,6 +64,53 @@ def next_autograd_node_number() -> int:
     return torch._C._autograd._get_sequence_nr()
 
 
+def running_autograd_node() -> Any:
+    """Return the backward node that is running now, or None if none is running."""
+    return torch._C._current_autograd_node()
+
+
+def is_autograd_node_since(node: Any, number: int) -> bool:
+    """Return whether ``node`` has the sequence number ``number`` or a later one. A leaf's accumulator has none."""
+    return number <= node._sequence_nr() < 1 << 63
+
+
+def surround_backward_passes(context: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Run each later backward pass, from ``backward`` or from ``autograd.grad``, inside ``context()``."""
+    run_backward = torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+    def run_inside_context(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return run_backward(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_inside_context  # type: ignore[attr-defined]
+
+
+def replace_non_reentrant_checkpoint(generator: Callable[..., Any]) -> None:
+    """Make ``checkpoint(use_reentrant=False)`` use ``generator``, which must yield once while the function runs."""
+    vars(importlib.import_module("torch.utils.checkpoint"))["_checkpoint_without_reentrant_generator"] = generator
+
+
+def is_in_function_transform() -> bool:
+    """Return whether a transform of ``torch.func``, such as ``vmap``, is running. Its tensors have no storage."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def active_function_modes() -> list[Any]:
+    """Return the ``TorchFunctionMode`` objects that would see a call made now."""
+    return torch.overrides._get_current_function_mode_stack()
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    """Return the tensor of which ``tensor`` is a view, or None if it is no view."""
+    return tensor._base
+
+
+def redirect_default_device(replace: Callable[[Any], Any]) -> None:
+    """Make ``with torch.device(device)`` and ``set_default_device(device)`` use ``replace(device)`` from now on."""
+    start = _device.DeviceContext.__init__
+    _device.DeviceContext.__init__ = lambda self, device: start(self, replace(device))  # type: ignore[method-assign]
+
+
 def lookup_compile_backend(backend: str) -> Callable[..., Any]:
     """Return the function that implements the ``torch.compile`` backend named ``backend``."""
     from torch._dynamo.backends import registry
@@ -119,6 +166,11 @@ def register_device(name: str, module: ModuleType) -> None:
     """Name torch's spare device type (PrivateUse1) ``name``, and install ``module`` as ``torch.<name>``."""
     torch.utils.backend_registration.rename_privateuse1_backend(name)
     torch._register_device_module(name, module)
+
+
+def hide_accelerator() -> None:
+    """Make torch's own Python code find no accelerator, although a device without a driver has been registered."""
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")  # type: ignore[assignment]
 
 
 def torch_test_utilities() -> Any:

@@ -1,5 +1,8 @@
 """The state that ``capture --level module`` keeps for one call of a module, while that call runs.
 
+Three other kinds of code get the same state: a method of a module that the script calls directly, a loss that the
+script computes outside any module, and the ``backward`` of an ``autograd.Function``.
+
 This module also detects a *stack*: a module that contains repeated blocks with weights, as a whole transformer does.
 A large stack is not kept as one case, because recording and replaying it would need all its weights in memory at once.
 
@@ -8,16 +11,20 @@ and buffers.
 """
 
 import re
+import threading
 from collections import defaultdict
 from collections.abc import Iterator
-from types import FunctionType, ModuleType
-from typing import Any
+from types import FrameType, FunctionType, ModuleType
+from typing import Any, Literal, TypeAlias
 
 import torch
 
+from goldens.errors import Unrecordable
+from goldens.execution.base import internals
+from goldens.execution.sources.capture.coverage import CallRecord, mark_autograd_nodes
 from goldens.execution.sources.capture.module_graph import CallGraph
 from goldens.execution.sources.capture.paths import ModuleAddress
-from goldens.execution.sources.capture.snapshots import StorageTracker
+from goldens.execution.sources.capture.snapshots import StorageHandle, StorageTracker
 
 # How deep ``tensors_in`` looks. It must reach through a result, its cache, the cache's layers, one layer and its keys.
 _MAX_DEPTH = 6
@@ -28,6 +35,8 @@ _MIN_MEMBER_BYTES = 1 << 18  # a child whose arguments take less does not count 
 # ordinary block may have conv1 to conv3.
 _MIN_BLOCKS, _MIN_CHILDLESS = 2, 4
 
+FrameKind: TypeAlias = Literal["module", "forward", "method", "loss", "backward"]
+
 
 class Frame:
     """One call of a module, with the graphs of calls from which its cases are made.
@@ -35,23 +44,69 @@ class Frame:
     Attributes:
         address: Where the module is in its model.
         class_name: The module's class.
-        began: When the call began, by the counter that ``ModuleCapture`` uses as a clock.
+        began: When the call began, by the clock of ``FrameCases``.
         whole: Every torch call that the module makes, with those of its children.
         between: Only the calls that the module's own code makes. Its children's results are arguments of this graph.
         fused: For each of its own calls that a device would fuse, such as attention: a graph of that call, and the
             call's result.
         has_children: Whether it has called another module.
         contains_stack: Whether it is a stack, or any module that it called is.
+        kind: What is running: a "module" or its "forward" method, another "method", a "loss", or a custom "backward".
+            Only the first two record ``whole``.
+        detail: What the names of its cases say about the kind, such as "method=generate".
+        autograd_node: The number of the autograd node that was running when it began, if any.
+        method: The frame on Python's call stack of a method that the script called directly.
+        new_model: The method's module, if its model got its addresses only for this frame.
+        sets_weights: Whether that method has written a weight. It then only sets the model up.
+        custom_functions: How many calls of an ``autograd.Function`` are running in its own code.
+        gives_all_gradients: False if it contains such a call. A program cannot hold a custom ``backward``.
+        results: The results of its own calls and of its children, unless it is a "module". Capture does not see what
+            the other kinds return, so their results are kept alive until the cases are made.
+        records: The records of its own calls.
+        inner_records: The records of its children's calls, which its ``whole`` may yet cover.
     """
 
-    def __init__(self, module: torch.nn.Module, address: ModuleAddress, storages: StorageTracker, began: int) -> None:
-        self.address, self.class_name, self.began = address, type(module).__name__, began
+    def __init__(
+        self,
+        address: ModuleAddress,
+        class_name: str,
+        storages: StorageTracker,
+        began: int,
+        kind: FrameKind = "module",
+        detail: str = "",
+    ) -> None:
+        self.address, self.class_name, self.began, self.kind, self.detail = address, class_name, began, kind, detail
         self.whole = CallGraph(storages)
+        if not self.is_module_call:
+            self.whole.reject(Unrecordable("not a module's call", "only its own code is a case"))
         self.between = CallGraph(storages)
+        self.autograd_node = internals.running_autograd_node_number()
+        self.method: FrameType | None = None
+        self.new_model: torch.nn.Module | None = None
+        self.sets_weights, self.custom_functions, self.gives_all_gradients = False, 0, True
+        self.results: list[torch.Tensor] = []
+        self.records: list[CallRecord] = []
+        self.inner_records: list[CallRecord] = []
         self.fused: list[tuple[CallGraph, Any]] = []
         self.has_children = self.contains_stack = False
         # The paths of similar children, by their class and their path without digits.
         self._members: dict[tuple[str, str], set[str]] = defaultdict(set)
+
+    @property
+    def is_module_call(self) -> bool:
+        """Whether it is a call of a module, or of its ``forward``."""
+        return self.kind in ("module", "forward")
+
+    def note_written(self, written: set[StorageHandle]) -> bool:
+        """Note that the frame's own code has written the storages ``written``, and return ``sets_weights``."""
+        arguments = self.between.arguments.values() if written else ()
+        self.sets_weights |= any(argument.is_weight and argument.handle in written for argument in arguments)
+        return self.sets_weights
+
+    def keep_results(self, result: Any) -> None:
+        """Keep the tensors in ``result`` alive, if the frame's kind needs that."""
+        if self.kind != "module":
+            self.results += tensors_in(result)
 
     @property
     def argument_bytes(self) -> int:
@@ -78,6 +133,28 @@ class Frame:
             members.add(child.address.path)
             self.contains_stack |= len(members) >= (_MIN_BLOCKS if child.has_children else _MIN_CHILDLESS)
         self.contains_stack |= child.contains_stack
+
+
+class RunningFrames(threading.local):
+    """The state of one thread.
+
+    Attributes:
+        stack: The frames that are running, with the innermost last.
+        op_count: How many ops the thread has run inside frames.
+        unmarked: The arguments of ``mark_autograd_nodes`` for the last recorded call, until it is marked. The results
+            of an ATen op get their autograd node only after capture has seen the call.
+    """
+
+    def __init__(self) -> None:
+        self.stack: list[Frame] = []
+        self.op_count = 0
+        self.unmarked: tuple[CallRecord, list[torch.Tensor], int] | None = None
+
+    def mark_last_op(self) -> None:
+        """Make the autograd nodes of the last recorded call point to its record, if that is still to do."""
+        if unmarked := self.unmarked:
+            self.unmarked = None
+            mark_autograd_nodes(*unmarked)
 
 
 def tensors_in(*values: Any) -> list[torch.Tensor]:

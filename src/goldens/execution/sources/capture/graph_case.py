@@ -21,13 +21,14 @@ import torch
 from goldens.errors import Unrecordable, describe_exception
 from goldens.execution.base.tensors import HOST, bytes_if_packed, is_inexact
 from goldens.execution.calling import programs
+from goldens.execution.sources.capture.coverage import Coverage, LikeCalls
 from goldens.execution.sources.capture.extremes import Extremes, extremes_of_snapshot
 from goldens.execution.sources.capture.module_graph import CallGraph
-from goldens.execution.sources.capture.retained_cases import CallSummary
+from goldens.execution.sources.capture.retained_cases import CallSummary, RetainedCase
 from goldens.execution.sources.capture.snapshot_serializer import SnapshotSerializer
 from goldens.execution.sources.capture.snapshots import TensorSnapshot
 from goldens.execution.sources.capture.watching import Capture
-from goldens.execution.sources.common.graph import ProgramWriter, Value, argument
+from goldens.execution.sources.common.graph import Node, ProgramWriter, Value, argument
 from goldens.execution.sources.common.serialize import Serializer
 from goldens.execution.sources.common.trees import leaves, map_leaves
 from goldens.model.values import CaseDict
@@ -57,7 +58,27 @@ class GraphCase:
         self._grad_indices = [
             index for index, snapshot in enumerate(self.arguments) if snapshot.needs_grad and snapshot in wants_gradient
         ]
+        ops, layouts = tuple(node.op for node in graph.nodes), (snapshot.signature for snapshot in self.arguments)
+        self._signature = hash((ops, *layouts, *self._grad_indices, *self._constants()))
         self._fields_with_gradients: CaseDict | None = None  # set by ``_serialize``, if any output has a gradient
+
+    @property
+    def has_gradients(self) -> bool:
+        """Whether a backward pass would make the case ask for the gradient of some argument."""
+        return bool(self._grad_indices)
+
+    def differentiated_nodes(self) -> list[Node]:
+        """Return the calls whose gradients the case would judge after a backward pass."""
+        values = [self._argument_values[index] for index in self._grad_indices]
+        return self._graph.differentiated_nodes(values) if values else []
+
+    def add_to_records(self, coverage: Coverage, group: str) -> None:
+        """Tell the record of each call that this case covers it, or a like case in ``group`` if this is not kept."""
+        like_calls = coverage.like_calls(group, self._signature)
+        for node in self._graph.judged_nodes():
+            node.record.cases.append(like_calls)
+        for node in self.differentiated_nodes():
+            node.record.gradient_cases.append(like_calls)
 
     def offer(
         self,
@@ -81,24 +102,33 @@ class GraphCase:
             extremes: How extreme the case's tensors are, from ``self.extremes``.
             results: The script's own result tensors, in any nest. Each that has a ``grad_fn`` gets a gradient hook.
         """
-        ops = tuple(node.op for node in self._graph.nodes)
-        tensor_signatures = (snapshot.signature for snapshot in self.arguments)
-        signature = hash((ops, *tensor_signatures, *self._grad_indices, *self._constants()))
-        summary = CallSummary(group, label, signature, extremes, _total_bytes(self._graph.outputs.values()))
+        summary = CallSummary(group, label, self._signature, extremes, _total_bytes(self._graph.outputs.values()))
         retained_case = capture.retained.offer(summary, partial(self._serialize, fields))
-        if not retained_case or not self._fields_with_gradients:
+        if retained_case:
+            like_calls = capture.coverage.like_calls(group, self._signature)
+            like_calls.names.append(fields["name"])
+            self._await_gradients(capture, retained_case, like_calls, results)
+
+    def _await_gradients(
+        self, capture: Capture, retained_case: RetainedCase, like_calls: LikeCalls, results: Any
+    ) -> None:
+        """Arrange for the kept case to ask for gradients once one of ``results`` gets one, or one of a like call."""
+        if not (new_fields := self._fields_with_gradients):
             return
-        # The hook lives as long as the autograd graph. It must hold no tensor, so it must not refer to ``self``.
-        new_fields = self._fields_with_gradients
         gradient_bytes = _total_bytes([self.arguments[index] for index in self._grad_indices])
 
-        def on_gradient(gradient: torch.Tensor) -> None:
+        # The function lives as long as the capture. It must hold no tensor, so it must not refer to ``self``.
+        def add_gradients(*_: Any) -> None:
             with capture.own_work():
                 capture.retained.add_gradients(retained_case, new_fields, gradient_bytes)
+                like_calls.names_with_gradients.add(new_fields["name"])
 
+        like_calls.add_gradients = add_gradients
+        if like_calls.is_differentiated and not like_calls.names_with_gradients:
+            add_gradients()
         for tensor in leaves(results, torch.Tensor):
             if tensor.grad_fn:
-                tensor.register_hook(on_gradient)
+                tensor.register_hook(add_gradients)
 
     def extremes(self, max_tensors: int | None = None) -> dict[Hashable, Extremes]:
         """Return how extreme each input and output is, under a key of ("input" or "output", index, dtype).
@@ -189,9 +219,15 @@ class GraphCase:
         # The program must not write to the snapshots, so it gets a copy of each storage that it writes.
         written = {snapshot.contents for snapshot in self.arguments if snapshot.handle in self._graph.written}
         copies = {contents: contents.storage.clone() for contents in written}
-        tensors = [snapshot.tensor(copies.get(snapshot.contents)) for snapshot in self.arguments]
         try:
-            with torch.autocast("cpu", enabled=False), torch.set_grad_enabled(bool(self._grad_indices)):
+            # The script may be in inference mode or under autocast. Its hooks for saved tensors must not see this run.
+            with (
+                torch.inference_mode(False),
+                torch.autocast("cpu", enabled=False),
+                torch.set_grad_enabled(self.has_gradients),
+                torch.autograd.graph.saved_tensors_hooks(lambda tensor: None, lambda packed: packed),
+            ):
+                tensors = [snapshot.tensor(copies.get(snapshot.contents)) for snapshot in self.arguments]
                 for index in self._grad_indices:
                     tensors[index].requires_grad_()
                 outputs = leaves(under_test.function(*tensors), torch.Tensor)

@@ -4,13 +4,17 @@ import atexit
 import os
 import runpy
 import sys
+from collections.abc import Callable
+from typing import Any
 
 import msgspec
 import torch
 
 from goldens.execution.sources.capture import watching
+from goldens.execution.sources.capture.device.stubs import install_device
 from goldens.execution.sources.capture.module_calls import ModuleCapture
 from goldens.execution.sources.capture.op_calls import OpCapture
+from goldens.execution.sources.common.device_stub import replace_compile
 from goldens.model.collection import CaptureRequest
 
 
@@ -25,8 +29,17 @@ def main() -> None:
         torch.backends.mkldnn.enabled = False  # type: ignore[assignment]
         torch.backends.cuda.enable_flash_sdp(False)
     capture = OpCapture(request) if request.level == "op" else ModuleCapture(request)
+
+    def run_uncompiled(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        capture.note("torch.compile was off. The compiled modes of `goldens replay` compile each case on its own")
+        return function(*args, **kwargs)
+
+    replace_compile(run_uncompiled)  # this loads dynamo, which must find torch as it is
+    if os.environ.get("ASCEND_RT_VISIBLE_DEVICES") != "":
+        install_device(capture)
     atexit.register(capture.finish)  # by then the script's threads have ended
-    with watching.intercept_calls(capture):
+    # TorchScript's optimiser would fuse calls, and hide their gradients.
+    with torch.jit.optimized_execution(False), watching.intercept_calls(capture):
         if request.script[0] == "-m":
             sys.argv = request.script[1:]
             sys.path.insert(0, os.getcwd())

@@ -8,7 +8,8 @@ A snapshot keeps the elements that a tensor had at one moment. A ``StorageHandle
 holds the graph as a *program*, which is its list of calls as data.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -16,11 +17,14 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from goldens.errors import GoldensError, Unrecordable
-from goldens.execution.sources.capture.portable_calls import autocast_dtype
+from goldens.execution.base import internals, operators
+from goldens.execution.base.tensors import is_inexact
+from goldens.execution.sources.capture.portable_calls import autocast_dtype, without_dropout
 from goldens.execution.sources.capture.snapshots import StorageHandle, StorageSnapshot, StorageTracker, TensorSnapshot
-from goldens.execution.sources.capture.watching import Effects
+from goldens.execution.sources.capture.watching import Capture, Effects
 from goldens.execution.sources.common.graph import Node, Value
-from goldens.execution.sources.common.trees import leaves_with_paths, map_leaves
+from goldens.execution.sources.common.trees import leaves, leaves_with_paths, map_leaves
+from goldens.execution.tracing import aten
 from goldens.model.ops import short_name
 
 
@@ -41,6 +45,7 @@ class CallGraph:
         self._values = WeakIdKeyDictionary()  # the value of each living tensor that the graph has seen
         self._ids = count()
         self._snapshots: dict[StorageHandle, StorageSnapshot] = {}  # the arguments' storages
+        self._grad_operands: frozenset[int] = frozenset()  # of the call that is running
         self.arguments: dict[Value, TensorSnapshot] = {}
         self.nodes: list[Node] = []
         self.outputs: dict[Value, TensorSnapshot] = {}
@@ -57,14 +62,20 @@ class CallGraph:
 
         This must be done before the call runs, because the call may write its tensors.
         """
-        for tensor in [] if self.problem else call.operands(torch.Tensor):
+        tensors = [] if self.problem else call.operands(torch.Tensor)
+        with_gradients = set()
+        for tensor in tensors:
+            needs_grad = tensor.requires_grad and not call.hides_gradient
             if tensor not in self._values and (snapshot := self._snapshot(tensor, self._snapshots)):
                 self.arguments[self._new_value(tensor)] = snapshot
+                snapshot.needs_grad = needs_grad
             elif argument := self.arguments.get(self._values.get(tensor)):
                 # Its first use may have been under ``no_grad``. A tensor that got its gradient function from a write in
                 # this graph is no input of the backward pass.
-                is_unchanged = argument.handle not in self.written
-                argument.needs_grad |= is_unchanged and tensor.requires_grad and torch.is_grad_enabled()
+                argument.needs_grad |= needs_grad and argument.handle not in self.written
+            if needs_grad and not self.problem:
+                with_gradients.add(self._values[tensor].id)
+        self._grad_operands = frozenset(with_gradients)
 
     def after_call(self, call: Node, result: Any, effects: Effects) -> None:
         """Add a node for ``call``, which holds live tensors, and has just returned ``result``.
@@ -79,10 +90,19 @@ class CallGraph:
         new = [(path, tensor) for path, tensor in leaves_with_paths(result, torch.Tensor) if self._is_new(call, tensor)]
         if new or effects.written:
             args, kwargs = map_leaves([call.args, call.kwargs], torch.Tensor, self._values.__getitem__)
-            hides_gradient, cast = not torch.is_grad_enabled(), autocast_dtype(call, result)
-            results = [(path, self._new_value(tensor).id) for path, tensor in new]
-            self.nodes.append(Node(call.op, args, kwargs, results, hides_gradient, cast, effects.computes))
+            node = replace(call, args=args, kwargs=kwargs, cast=autocast_dtype(call, result), computes=effects.computes)
+            node.grad_operands, node.changed = self._grad_operands, self._changed_by(call, effects)
+            node.results = [(path, self._new_value(tensor).id) for path, tensor in new]
+            self.nodes.append(node)
             self.written |= effects.written
+
+    def leave_out_call(self, inputs: Iterable[torch.Tensor], written: set[StorageHandle]) -> None:
+        """Leave out a call that has just taken ``inputs``, and has written the storages ``written``.
+
+        Its inputs become outputs of the graph, unless it has changed them. Its results will become arguments.
+        """
+        self.forget(written)
+        self.add_outputs(inputs)
 
     def add_outputs(self, tensors: Iterable[torch.Tensor]) -> None:
         """Make an output of each of ``tensors`` that the graph's calls returned or wrote, and ignore the others.
@@ -95,11 +115,59 @@ class CallGraph:
             if is_computed_here and value not in self.outputs and (snapshot := self._snapshot(tensor, {})):
                 self.outputs[value] = snapshot
 
+    def add_leftover_results(self) -> None:
+        """Make outputs of the results that no output depends on, but that still exist, so that they are judged too.
+
+        The script may have put such a tensor anywhere, as it does with an auxiliary loss in a global list.
+        """
+        judged = set(self.judged_nodes())
+        leftover: set[int] = set()
+        taken: set[int] = set()
+        for node in [] if self.problem else (node for node in self.nodes if node not in judged):
+            operands = {value.id for value in node.operands(Value)}
+            if (node.computes and short_name(node.op) not in aten.UNINITIALISED) or operands & leftover:
+                leftover.update(value_id for _, value_id in node.results)
+                taken |= operands
+        if last := leftover - taken:
+            living = {value.id: tensor for tensor, value in self._values.items() if value.id in last}
+            self.add_outputs(living[value_id] for value_id in sorted(living))
+
+    def judged_nodes(self) -> list[Node]:
+        """Return the calls that an output depends on, and those that write, from the last to the first."""
+        needed, judged = {value.id for value in self.outputs}, []
+        for node in reversed(self.nodes):
+            if node.changed or any(value_id in needed for _, value_id in node.results):
+                needed.update(value.id for value in node.operands(Value))
+                judged.append(node)
+        return judged
+
+    def differentiated_nodes(self, arguments: Collection[Value]) -> list[Node]:
+        """Return the calls whose gradients a case computes as the script does, if it asks for those of ``arguments``.
+
+        A gradient must come to such a call from an output. And it must go on to one of ``arguments`` from each operand
+        that required a gradient in the script.
+        """
+        from_arguments = {value.id for value in arguments}
+        complete = set()
+        for node in self.nodes:
+            if node.grad_operands & from_arguments:
+                if node.grad_operands <= from_arguments:
+                    complete.add(node)
+                from_arguments.update(node.changed, (value_id for _, value_id in node.results))
+        to_outputs, found = {value.id for value in self.outputs if is_inexact(value.dtype)}, []
+        for node in reversed(self.nodes):
+            if node.changed & to_outputs or any(value_id in to_outputs for _, value_id in node.results):
+                to_outputs |= node.grad_operands
+                found += [node] if node in complete else []
+        return found
+
     def forget(self, written: set[StorageHandle]) -> None:
         """Forget the tensors in the storages ``written``, because a call outside this graph has changed them.
 
         The next use of such a tensor makes it a new argument, with its new values.
         """
+        if not written:
+            return
         for tensor in [known for known in self._values if self._storages.handle_of(known) in written]:
             del self._values[tensor]
         self._snapshots = {handle: snapshot for handle, snapshot in self._snapshots.items() if handle not in written}
@@ -112,6 +180,13 @@ class CallGraph:
         """Return the arguments that some node takes. The others were taken only by calls that were omitted."""
         used = {value for node in self.nodes for value in node.operands(Value)}
         return {value: snapshot for value, snapshot in self.arguments.items() if value in used}
+
+    def _changed_by(self, call: Node, effects: Effects) -> frozenset[int]:
+        """Return the ids of the operands that ``call`` wrote, and of the tensors that those are views of."""
+        operands = call.operands(torch.Tensor) if effects.written else []
+        written = [tensor for tensor in operands if self._storages.handle_of(tensor) in effects.written]
+        bases = [base for base in map(internals.base_of, written) if base is not None and base in self._values]
+        return frozenset(self._values[tensor].id for tensor in written + bases)
 
     def _new_value(self, tensor: torch.Tensor) -> Value:
         """Give ``tensor`` a new value, which later calls will use in place of any earlier one, and return it."""
@@ -138,3 +213,20 @@ class CallGraph:
         except GoldensError as error:
             self.reject(error)
             return None
+
+
+def graph_without_dropout(capture: Capture, call: Node) -> CallGraph | None:
+    """Make the random ``call`` again with its dropout off, and return a graph of that call. The user is told.
+
+    Return None unless it is attention or a recurrent layer. The script keeps the result of its own call.
+    """
+    if not (call_again := without_dropout(call)):
+        return None
+    capture.note(f"the cases of {short_name(call.op)} have its dropout turned off, so they do not check the dropout")
+    graph = CallGraph(capture.storages)
+    graph.before_call(call_again)
+    with torch.no_grad():
+        result = operators.resolve(call.op)(*call_again.args, **call_again.kwargs)
+    graph.after_call(call_again, result, Effects(computes=True))
+    graph.add_outputs(leaves(result, torch.Tensor))
+    return graph

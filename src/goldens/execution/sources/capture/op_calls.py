@@ -16,11 +16,12 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from goldens.errors import GoldensError, Unrecordable
-from goldens.execution.base import operators
-from goldens.execution.sources.capture import watching
+from goldens.execution.base import internals, operators
+from goldens.execution.sources.capture import coverage, watching
 from goldens.execution.sources.capture.extremes import Extremes, extremes_of, extremes_of_snapshot
 from goldens.execution.sources.capture.graph_case import GraphCase
-from goldens.execution.sources.capture.module_graph import CallGraph
+from goldens.execution.sources.capture.module_graph import CallGraph, graph_without_dropout
+from goldens.execution.sources.capture.paths import is_wrapper
 from goldens.execution.sources.capture.portable_calls import FUSED, portable_call
 from goldens.execution.sources.capture.retained_cases import CallSummary
 from goldens.execution.sources.capture.scopes import Scope, Scopes
@@ -56,6 +57,8 @@ class OpCapture(Capture):
         ``nn.ReLU()(x)``, has no address. It is named after its class, and ``--module`` selects it if it selects the
         caller.
         """
+        if is_wrapper(module):
+            return call(module, *args, **kwargs)
         class_name = type(module).__name__
         with self.own_work():
             address = self.paths.address_of(module, bool(self._scopes.stack))
@@ -69,10 +72,11 @@ class OpCapture(Capture):
         """Call a torch function, and offer the call as a case if it is a selected fused function.
 
         ``on_op`` still sees the ATen ops inside the call. The call is recorded as a graph with one node, so that its
-        case can include autocast's casts, and can ask for gradients after a backward pass.
+        case can include autocast's casts, and can ask for gradients after a backward pass. Attention with dropout
+        becomes a case without it.
         """
         name = name_of_function(function)
-        if short_name(name) not in FUSED or not self._is_selected(name):
+        if short_name(name) not in FUSED or not self._is_selected(name) or internals.is_in_function_transform():
             return function(*args, **kwargs)
         call, graph = portable_call(function, args, kwargs), CallGraph(self.storages)
         with self.own_work():
@@ -81,6 +85,7 @@ class OpCapture(Capture):
         with self.own_work():
             graph.after_call(call, result, effects)
             graph.add_outputs(leaves(result, torch.Tensor))
+            graph = (effects.is_random and graph_without_dropout(self, call)) or graph
             if graph.problem:
                 self.retained.leave_out(name, graph.problem)
             elif graph.nodes:
@@ -95,25 +100,39 @@ class OpCapture(Capture):
         arguments a case cannot hold, is reported as left out.
         """
         name = f"torch.ops.{op}"
-        if not watching.computes(op) or not self._is_selected(name):
+        if not watching.computes(op):
             return self.run_op(op, args, kwargs)[0]
+        is_selected = self._is_selected(name)
         with self.own_work():
-            saved = self._snapshot_arguments(name, args, kwargs)
+            saved = self._snapshot_arguments(name, args, kwargs) if is_selected else None
         result, effects = self.run_op(op, args, kwargs)
         with self.own_work():
-            results = leaves(result, torch.Tensor)
-            if effects.is_random:
+            scope, results = self._scopes.current, leaves(result, torch.Tensor)
+            reason = coverage.NOT_KEPT if is_selected else coverage.NOT_SELECTED
+            record = self.coverage.new_record(scope.phase, short_name(name), scope.name, reason)
+            if is_selected and effects.is_random:
                 self.retained.leave_out(name, Unrecordable("random", "it draws from a generator"))
-            elif any(tensor.layout != torch.strided for tensor in results):
+                record.reason = record.reason if record.is_substitute else "random"
+            elif is_selected and any(tensor.layout != torch.strided for tensor in results):
                 self.retained.leave_out(name, Unrecordable("not a dense tensor", "it returns a sparse tensor"))
             elif saved:
-                signature = f"{name}{_signature([saved[0], sorted(saved[1].items())])}"
-                result_bytes = sum(tensor.nbytes for tensor in results)
-                summary = CallSummary(short_name(name), name, signature, _extremes(op, *saved, results), result_bytes)
-                self.retained.offer(
-                    summary, lambda serializer: {**self._name_and_tags(name), "op": name, **serializer.call(*saved)}
-                )
+                record.cases.append(self._offer(op, *saved, results))
+            record.op_count = effects.op_count
+            self.coverage.settle(record)
         return result
+
+    def _offer(self, op: Any, args: Args, kwargs: Kwargs, results: list[torch.Tensor]) -> coverage.LikeCalls:
+        """Offer a call of the ATen ``op`` on snapshots as a case, and return the cases of all calls like it."""
+        name = f"torch.ops.{op}"
+        signature = f"{name}{_signature([args, sorted(kwargs.items())])}"
+        result_bytes = sum(tensor.nbytes for tensor in results)
+        summary = CallSummary(short_name(name), name, signature, _extremes(op, args, kwargs, results), result_bytes)
+        like_calls = self.coverage.like_calls(summary.group, signature)
+        if case := self.retained.offer(
+            summary, lambda serializer: {**self._name_and_tags(name), "op": name, **serializer.call(args, kwargs)}
+        ):
+            like_calls.names.append(case.fields["name"])
+        return like_calls
 
     def _is_selected(self, op: str) -> bool:
         """Return whether both ``--op`` and ``--module`` select a call of ``op`` that is made now."""

@@ -12,7 +12,13 @@ import torch
 from torch.nn import Module
 from torch.utils.weak import WeakIdKeyDictionary
 
+from goldens.execution.sources.common.device_stub import CompiledModule
 from goldens.model.patterns import compile_wildcard
+
+
+def is_wrapper(module: object) -> bool:
+    """Return whether ``module`` only wraps a model, to compile or distribute it. Capture looks through it."""
+    return isinstance(module, (CompiledModule, torch.nn.DataParallel, torch.nn.parallel.DistributedDataParallel))
 
 
 class ModuleAddress(NamedTuple):
@@ -50,7 +56,7 @@ class ModulePaths:
         a module with no parent, children or parameters, whose call ``is_inside_another`` module's call.
         """
         if module not in self._addresses:
-            model = self._model_of(module)
+            model = self.model_of(module)
             if (
                 is_inside_another
                 and model is module
@@ -66,14 +72,25 @@ class ModulePaths:
             ]
         return address
 
+    def has_address(self, module: Module) -> bool:
+        """Return whether ``module`` has been given an address."""
+        return module in self._addresses
+
+    def forget_model_of(self, module: Module) -> None:
+        """Take back the addresses in the model of ``module``, because that model may yet become a part of another."""
+        for part in self.model_of(module).modules():
+            if address := self._addresses.pop(part, None):
+                self._modules.pop(address.name, None)
+
     def _note_parent(self, parent: Module, name: str, child: Module | None) -> None:
         """Remember a parent of ``child``. torch calls this hook whenever a module gets a submodule."""
         if child is not None:
             self._parents.setdefault(child, []).append(weakref.ref(parent))
 
-    def _model_of(self, module: Module) -> Module:
+    def model_of(self, module: Module) -> Module:
         """Return the outermost module that contains ``module``, or ``module`` itself if it has no parent.
 
+        A wrapper around the whole model does not count.
         A module with several parents follows the first one that was set and still has it as a child.
 
         The call stack cannot tell this. A script may call one part of its model, as ``generate`` calls an encoder.
@@ -86,7 +103,7 @@ class ModulePaths:
             current = (parent for parent in alive if any(child is chain[-1] for child in parent.children()))
             outer = next((parent for parent in current if not any(parent is seen for seen in chain)), None)
             if outer is None:
-                return chain[-1]
+                return next(link for link in reversed(chain) if link is module or not is_wrapper(link))
             chain.append(outer)
 
     def _name_all(self, model: Module) -> None:

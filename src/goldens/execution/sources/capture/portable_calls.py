@@ -4,6 +4,7 @@ The script runs on the CPU, but its cases are replayed on a target device. Three
 a device, the casts that autocast makes, and functions that the CPU splits into several ATen ops.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ _AUTOCAST_TO_HALF = frozenset(
     """scaled_dot_product_attention multi_head_attention_forward linear matmul __matmul__ einsum mm bmm addmm baddbmm
     addbmm prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
 )
+# These functions apply dropout inside one kernel. Its probability is their first float argument, or "dropout_p".
+_WITH_DROPOUT = ("scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 def portable_call(function: Function, args: Args, kwargs: Kwargs) -> Node:
@@ -41,7 +44,17 @@ def portable_call(function: Function, args: Args, kwargs: Kwargs) -> Node:
         kwargs = kwargs | {"device": HOST}
     if short_name(op) == "to":
         args = tuple(HOST if isinstance(arg, str) else arg for arg in args)
-    return Node(op, args, kwargs)
+    return Node(op, args, kwargs, hides_gradient=not torch.is_grad_enabled())
+
+
+def without_dropout(call: Node) -> Node | None:
+    """Return ``call`` with its dropout turned off, if it is attention or a recurrent layer. Otherwise return None."""
+    if short_name(call.op) not in _WITH_DROPOUT:
+        return None
+    for index, arg in enumerate(call.args):
+        if isinstance(arg, float):
+            return replace(call, args=(*call.args[:index], 0.0, *call.args[index + 1 :]))
+    return replace(call, kwargs=call.kwargs | {"dropout_p": 0.0}) if "dropout_p" in call.kwargs else None
 
 
 def autocast_dtype(call: Node, result: Any) -> torch.dtype | None:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from goldens.execution.base import internals
+from goldens.model.coverage import Phase
 
 _MAX_AUTOGRAD_NODES = 1 << 20  # with more than this, all are forgotten, to limit memory
 
@@ -18,7 +19,7 @@ _MAX_AUTOGRAD_NODES = 1 << 20  # with more than this, all are forgotten, to limi
 class Scope(NamedTuple):
     """Where in the script a call is made."""
 
-    phase: str  # "forward", "backward" or "optimizer"
+    phase: Phase
     name: str = ""  # the module's name, or the optimizer's class; empty outside both
     class_name: str = ""  # the module's class, in the forward pass
     is_selected: bool = False  # by --module. It is read only if that option is given.
@@ -45,7 +46,7 @@ class Scopes(threading.local):
         name is empty if that scope is unknown. Otherwise it is the innermost open scope, or else a nameless "forward".
         """
         if (node := internals.running_autograd_node_number()) is not None:
-            return self._by_node.get(node, Scope(""))._replace(phase="backward", class_name="")
+            return self._by_node.get(node, Scope("backward"))._replace(phase="backward", class_name="")
         return self.stack[-1] if self.stack else Scope("forward")
 
     @contextmanager

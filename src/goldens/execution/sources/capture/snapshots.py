@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
+from goldens.errors import Unrecordable
 from goldens.execution.base import internals
 from goldens.execution.base.tensors import require_recordable_tensor
 from goldens.execution.calling.memory_faults import has_memory
@@ -81,6 +82,8 @@ class StorageTracker:
         Raises ``Unrecordable`` if a case cannot hold the tensor, for example because it is sparse.
         """
         require_recordable_tensor(tensor)
+        if _has_own_dispatch(tensor):
+            raise Unrecordable("not a dense tensor", f"it uses a {type(tensor).__name__}, which has ops of its own")
         if internals.is_lazy_zeros(tensor):  # autograd's ZeroTensor has no memory to refer to
             tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
         storage, is_weight = tensor.untyped_storage(), internals.is_parameter_or_view(tensor)
@@ -100,7 +103,8 @@ class StorageTracker:
 
         Return None if the tensor is empty or has no dense memory, as a sparse or meta tensor has none.
         """
-        return self._handles.setdefault(tensor.untyped_storage(), StorageHandle()) if has_memory(tensor) else None
+        is_plain = has_memory(tensor) and not _has_own_dispatch(tensor)
+        return self._handles.setdefault(tensor.untyped_storage(), StorageHandle()) if is_plain else None
 
     def before_writing(self, tensors: Iterable[torch.Tensor]) -> set[StorageHandle]:
         """Prepare for an op to write ``tensors``, and return the handles of their storages.
@@ -114,3 +118,8 @@ class StorageTracker:
                 latest.storage = latest.storage.clone()
             handle.latest, handle.cache = None, {}
         return handles
+
+
+def _has_own_dispatch(tensor: torch.Tensor) -> bool:
+    """Return whether ``tensor`` is of a subclass that implements the ops itself, as a sharded or quantised one does."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

@@ -6,6 +6,8 @@ There are three kinds of call, and each may contain calls of the next kind:
 - A torch function's call, such as ``F.linear``, seen by a ``TorchFunctionMode``.
 - An ATen op's call, such as ``aten.addmm``, seen by a ``TorchDispatchMode``.
 
+``autograd_hooks.py`` adds custom autograd functions, and the start of each backward pass.
+
 ``intercept_calls`` sends each call to a ``Capture``. Its two subclasses are in ``op_calls.py`` and ``module_calls.py``.
 
 A snapshot keeps the values that a tensor had at one moment. It shares the script's storage until an op writes to that.
@@ -16,7 +18,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from multiprocessing.process import BaseProcess
 from typing import Any
@@ -27,6 +29,8 @@ from torch.overrides import TorchFunctionMode
 from goldens.errors import suggestion_for
 from goldens.execution.base import internals
 from goldens.execution.calling.memory_faults import has_memory
+from goldens.execution.sources.capture.autograd_hooks import patch_autograd
+from goldens.execution.sources.capture.coverage import Coverage
 from goldens.execution.sources.capture.paths import ModulePaths
 from goldens.execution.sources.capture.retained_cases import RetainedCases
 from goldens.execution.sources.capture.snapshots import StorageHandle, StorageTracker
@@ -54,7 +58,8 @@ class Effects:
     """What one call did, apart from returning its result."""
 
     computes: bool = False  # it ran an op that is more than a view or bookkeeping
-    is_random: bool = False  # it changed the state of the CPU's default random generator
+    op_count: int = 0  # how many such ops it ran, without those that only allocate memory
+    is_random: bool = False  # it changed the state of the CPU's default random generator, or used another generator
     written: set[StorageHandle] = field(default_factory=set)  # the storages that it wrote
 
 
@@ -65,14 +70,16 @@ class _ThreadState(threading.local):
 class Capture:
     """The base class of both levels of capture.
 
-    A subclass implements the three ``on_`` methods. Each is called in place of the script's call, so it must make
-    that call and return the result.
+    A subclass implements the ``on_`` methods. Each is called in place of the script's call, so it must make that call
+    and return the result.
 
     Attributes:
         request: The options of the command.
         storages: Takes snapshots of tensors, and protects the snapshots from later writes.
         retained: The cases that are kept so far. It also sends messages for the user to the parent process.
         paths: The names of the script's modules.
+        coverage: Counts the script's work, and how much of it the cases cover.
+        outer_modes: Further function modes, which see each of the script's calls before capture does.
     """
 
     def __init__(self, request: CaptureRequest) -> None:
@@ -80,6 +87,9 @@ class Capture:
         self.storages = StorageTracker()
         self.retained = RetainedCases(request)
         self.paths = ModulePaths(request.modules)
+        self.coverage = Coverage()
+        self.outer_modes: list[TorchFunctionMode] = []
+        self._function_mode = _FunctionMode(self)
         self._thread_state, self._lock, self._pid = _ThreadState(), threading.RLock(), os.getpid()
 
     def on_module(self, module: torch.nn.Module, call: Function, args: Args, kwargs: Kwargs) -> Any:
@@ -93,6 +103,32 @@ class Capture:
     def on_op(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         """Handle a call of an ATen op. The call must be made with ``run_op``."""
         raise NotImplementedError
+
+    def on_custom_function(self, name: str, apply: Callable[[], Any], inputs: Any) -> Any:
+        """Handle a call of the ``autograd.Function`` with this ``name`` on ``inputs``. ``apply`` makes the call."""
+        return apply()
+
+    def on_custom_backward(self, node: Any, backward: Callable[[], Any]) -> Any:
+        """Handle a call of the ``backward`` of an ``autograd.Function``, whose context is the autograd ``node``."""
+        return backward()
+
+    @contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        """Surround a backward pass, so that the Python code in it is intercepted too, as in hooks."""
+        with self.function_modes():
+            yield
+
+    @contextmanager
+    def function_modes(self) -> Iterator[None]:
+        """Intercept the torch functions that this thread calls in the block.
+
+        torch suspends a mode while the mode handles a call, such as ``backward``. Such a mode is entered again.
+        """
+        with ExitStack() as stack:
+            for mode in (self._function_mode, *self.outer_modes):
+                if mode not in internals.active_function_modes():
+                    stack.enter_context(mode)
+            yield
 
     @property
     def is_in_original_process(self) -> bool:
@@ -133,7 +169,7 @@ class Capture:
         Afterwards, the effects are also added to those of the enclosing ``run_function``, if there is one.
         """
         schema = schema_of(op)
-        effects = Effects(computes(op))
+        effects = Effects(computes(op), int(computes(op) and schema.name not in aten.UNINITIALISED))
         with self.own_work():
             arguments = dict(zip(schema.arguments, args)) | kwargs
             written = leaves([arguments.get(name) for name in schema.written], torch.Tensor)
@@ -144,25 +180,31 @@ class Capture:
         with internals.function_modes_disabled():  # or else ``on_function`` could see these calls too
             result = op(*args, **kwargs)
             effects.is_random = rng_state is not None and not rng_state.equal(torch.get_rng_state())
+        effects.is_random |= may_be_random and bool(leaves([args, kwargs], torch.Generator))
         if schema.name in aten.UNINITIALISED and has_memory(result):
             with self.own_work():  # old heap contents would reach a case, and change its hash in every run
                 result.untyped_storage().fill_(1 if result.dtype == torch.bool else _FILLER_BYTE)
         if enclosing := self._thread_state.effects:
             enclosing.computes |= effects.computes
+            enclosing.op_count += effects.op_count
             enclosing.is_random |= effects.is_random
             enclosing.written |= effects.written
         return result, effects
 
+    def note(self, text: str) -> None:
+        """Show ``text`` to the user at the end of the capture, once."""
+        if self.is_in_original_process:
+            self.retained.report(Note(text))
+
     def note_process(self, name: str) -> None:
         """Tell the user that the script started another process, ``name``, whose calls are not captured."""
-        if self.is_in_original_process:
-            self.retained.report(
-                Note(f"another process ran ({name}); its calls are not seen, so capture it on its own")
-            )
+        self.note(f"another process ran ({name}); its calls are not seen, so capture it on its own")
 
     def finish(self) -> None:
-        """Report what is known only at the end: a too large capture's peak size, and each unmatched ``--module``."""
+        """Report what is known only at the end: coverage, a too large capture's size, and unmatched ``--module``s."""
         if self.is_in_original_process:
+            with self.own_work():
+                self.coverage.write(self.request.folder)
             self.retained.report_if_too_large()
             for pattern in self.paths.unmatched:
                 hint = suggestion_for(pattern, self.paths.names)
@@ -233,7 +275,7 @@ def intercept_calls(capture: Capture) -> Iterator[None]:
         run = thread.run
 
         def run_under_modes() -> None:
-            with _FunctionMode(capture), _OpMode(capture):
+            with capture.function_modes(), _OpMode(capture):
                 run()
 
         thread.run = run_under_modes  # type: ignore[method-assign]
@@ -252,8 +294,9 @@ def intercept_calls(capture: Capture) -> Iterator[None]:
     torch.nn.Module.__call__ = patched_module_call  # type: ignore[method-assign]
     threading.Thread.start = patched_thread_start  # type: ignore[method-assign, assignment]
     BaseProcess.start = patched_process_start  # type: ignore[method-assign, assignment]
+    patch_autograd(capture)
     probe = torch.empty(0)
-    with _FunctionMode(capture), _OpMode(capture):
+    with capture.function_modes(), _OpMode(capture):
         # The first op under a mode loads dynamo, which starts processes of its own. Those must not be reported as the
         # script's, so run an op before the audit hook is added.
         probe.detach()

@@ -54,6 +54,9 @@ class Node:
     # Only capture sets these.
     cast: torch.dtype | None = None  # the dtype to which autocast cast its floating-point operands
     computes: bool = False  # it ran an op that is more than a view or bookkeeping
+    record: Any = None  # the ``CallRecord`` that counts its work
+    grad_operands: frozenset[int] = frozenset()  # the ids of the operands that required a gradient in the script
+    changed: frozenset[int] = frozenset()  # the ids of the operands that it wrote, and of the tensors that they view
 
     # Only adopt sets these.
     writes: set[int] = field(default_factory=set)  # the numbers of the storages that it wrote

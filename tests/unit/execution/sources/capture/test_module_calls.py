@@ -102,7 +102,8 @@ def test_no_grad_becomes_detach_only_in_a_case_with_gradients(capture, lines_of)
         net(x, index)
         net(x * 2, index).sum().backward()
 
-    without, with_gradients = capture("module", script).cases.values()
+    cases = capture("module", script).cases
+    without, with_gradients = cases["Net[call=0]"], cases["Net[call=1]"]
     assert (without.get("grad"), with_gradients["grad"]) == (None, [0])
     assert lines_of(without) == [
         "r0 = torch.Tensor.exp(a0)",
@@ -196,11 +197,15 @@ def test_a_tensor_that_a_child_writes_is_a_new_argument_of_the_calls_around_it(c
     assert lines_of(case) == ["r0 = torch.Tensor.exp(a0)", "r1 = torch.Tensor.neg(a1)", "return [r0, r1]"]
 
 
-def test_a_module_that_computes_with_numpy_is_left_out(capture):
+def test_a_module_that_computes_with_numpy_keeps_only_the_calls_around_that(capture, lines_of):
     def script():
         Net(lambda self, x: torch.from_numpy(x.exp().numpy() * 2).neg())(torch.randn(3))
 
-    assert capture("module", script) == ({}, [("Net", "leaves torch")])
+    cases, left_out = capture("module", script)
+    assert left_out == [("Net", "leaves torch")]
+    assert {name: lines_of(case) for name, case in cases.items()} == {
+        "Net[call=0,between]": ["r0 = torch.Tensor.exp(a0)", "r1 = torch.Tensor.neg(a1)", "return [r0, r1]"]
+    }
 
 
 def test_single_calls_with_other_constants_are_other_cases(capture):
