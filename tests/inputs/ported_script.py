@@ -23,7 +23,8 @@ class Block(nn.Module):
         return checkpoint(self.mix, normalised, use_reentrant=True)
 
     def mix(self, x):
-        return functional.gelu(self.linear(x)) + torch.ones(8, device="npu:0")
+        assert x.device == torch.device("npu:0") and not x.is_cuda
+        return functional.gelu(self.linear(x)) + torch.ones(8, device=x.device)
 
 
 class InFloat32(torch.autograd.Function):

@@ -170,7 +170,7 @@ def register_device(name: str, module: ModuleType) -> None:
 
 def hide_accelerator() -> None:
     """Make torch's own Python code find no accelerator, although a device without a driver has been registered."""
-    torch._C._get_accelerator = lambda *_: torch.device("cpu")  # type: ignore[assignment]
+    torch._C._get_accelerator = lambda *_: torch.device("cpu")
 
 
 def torch_test_utilities() -> Any:

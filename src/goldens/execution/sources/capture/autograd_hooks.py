@@ -50,7 +50,7 @@ def patch_autograd(listener: AutogradListener) -> None:
     for name in {"apply", "apply_boxed"} & vars(BackwardCFunction).keys():
         setattr(BackwardCFunction, name, patched_backward(getattr(BackwardCFunction, name)))
     internals.surround_backward_passes(listener.backward_pass)
-    CheckpointFunction.apply = staticmethod(_run_reentrant)  # type: ignore[method-assign, assignment]
+    CheckpointFunction.apply = staticmethod(_run_reentrant)  # type: ignore[method-assign]
     internals.replace_non_reentrant_checkpoint(_no_checkpoint)
 
 

@@ -136,7 +136,7 @@ def mark_autograd_nodes(record: CallRecord, tensors: Iterable[torch.Tensor], fir
 
     ``tensors`` are those that the call returned or wrote. Its nodes have sequence numbers from ``first_number``.
     """
-    waiting = [tensor.grad_fn for tensor in tensors]
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
     while waiting:
         node = waiting.pop()
         if node and internals.is_autograd_node_since(node, first_number) and _RECORD not in node.metadata:

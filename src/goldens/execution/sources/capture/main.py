@@ -39,7 +39,7 @@ def main() -> None:
         install_device(capture)
     atexit.register(capture.finish)  # by then the script's threads have ended
     # TorchScript's optimiser would fuse calls, and hide their gradients.
-    with torch.jit.optimized_execution(False), watching.intercept_calls(capture):
+    with torch.jit.optimized_execution(False), watching.intercept_calls(capture):  # type: ignore[attr-defined]
         if request.script[0] == "-m":
             sys.argv = request.script[1:]
             sys.path.insert(0, os.getcwd())

@@ -14,6 +14,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from goldens.errors import Unrecordable
 from goldens.execution.base import internals
@@ -106,8 +107,10 @@ class ModuleCapture(Capture):
             return self._read_values(name, function, args, kwargs)
         if is_operator(name):
             call = portable_call(function, args, kwargs)
+            if any(map(is_lazy, operands := call.operands(torch.Tensor))):  # a lazy module is making its weights
+                return function(*args, **kwargs)
             with self.own_work():
-                self._outside.follow_caller(call.operands(torch.Tensor))
+                self._outside.follow_caller([] if short_name(name) == "detach" else operands)
             handle = self._record if self._is_recording else self._count
             return handle(call, lambda: self.run_function(function, args, kwargs))
         if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):

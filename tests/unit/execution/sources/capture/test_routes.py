@@ -337,6 +337,11 @@ def test_torchscript_and_vmap_inside_a_module_are_recorded_as_aten_ops(capture):
     assert {"tanh_backward", "sigmoid_backward"} <= ops_of(*captured.cases.values()) and gaps(captured) == {}
 
 
+def test_a_lazy_module_is_a_case_without_the_making_of_its_weights(capture):
+    captured = capture("module", lambda: nn.LazyLinear(3)(torch.randn(2, 4)).sum().backward())
+    assert {"addmm", "mm"} <= ops_of(*captured.cases.values()) and "linear backward" not in captured.uncovered
+
+
 def test_hooks_for_saved_tensors_see_only_the_scripts_tensors(capture):
     counts = []
 

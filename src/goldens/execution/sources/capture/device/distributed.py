@@ -20,7 +20,7 @@ def install_distributed() -> None:
     ``RuntimeError``, because it would wait for processes that nothing has started.
     """
     init_group, new_group, start_parallel = dist.init_process_group, dist.new_group, DistributedDataParallel.__init__
-    start_processes = torch.multiprocessing.spawn
+    start_processes = torch.multiprocessing.spawn  # type: ignore[attr-defined]
 
     def init_process_group(*args: Any, **kwargs: Any) -> None:
         given = signature(init_group).bind(*args, **kwargs).arguments
@@ -34,7 +34,7 @@ def install_distributed() -> None:
             )
         for name, value in {**_ALONE, "GLOO_SOCKET_IFNAME": "lo"}.items():
             os.environ.setdefault(name, value)
-        return init_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        return init_group("gloo", store=dist.HashStore(), rank=0, world_size=1)  # type: ignore[attr-defined]
 
     def new_host_group(*args: Any, **kwargs: Any) -> Any:
         given = signature(new_group).bind(*args, **kwargs).arguments
@@ -56,7 +56,7 @@ def install_distributed() -> None:
 
     vars(dist).update(init_process_group=init_process_group, new_group=new_host_group, is_hccl_available=lambda: True)
     vars(torch.multiprocessing).update(spawn=spawn)
-    DistributedDataParallel.__init__ = parallel  # type: ignore[method-assign, assignment]
+    DistributedDataParallel.__init__ = parallel  # type: ignore[method-assign]
 
 
 def _is_for_devices(backend: str | None) -> bool:

@@ -1,5 +1,6 @@
 """Sends a script's calls from its device to the CPU, and turns the device's autocast into the CPU's."""
 
+import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -9,12 +10,15 @@ from torch.overrides import TorchFunctionMode
 
 from goldens.execution.base import internals
 from goldens.execution.base.tensors import HOST
+from goldens.execution.sources.capture.device.own_code import OwnCode
 from goldens.execution.sources.common.device_stub import NPU
 from goldens.execution.sources.common.function_names import name_of_function
 from goldens.execution.sources.common.trees import leaves, map_leaves
 from goldens.model.ops import short_name
 
 CUDA = "cuda"
+TRANSFER = "torch_npu.contrib.transfer_to_npu"  # importing this module makes "cuda" mean the NPU
+_WHERE = ("device", "is_cpu", "is_cuda")  # the properties that say where a tensor is
 # A device's autocast runs these functions in float32, but the CPU's does not (torch_npu/csrc/aten/AutoCastOps.cpp).
 _FLOAT32_UNDER_AUTOCAST = frozenset(
     """acos asin cosh erfinv exp expm1 log log10 log2 log1p reciprocal rsqrt sinh tan pow __pow__ __rpow__ softplus
@@ -28,28 +32,29 @@ _BEFORE_TORCHS_OWN = 11  # a priority for ``torch.load``. The CPU has 10, and th
 class Relocation(TorchFunctionMode):
     """A mode that replaces "npu" and "cuda" by the CPU in the arguments of each torch call.
 
-    Call ``install`` once, for the places that a mode cannot see. ``note`` takes a message for the user.
-
-    Attributes:
-        used: The types of device that the script has named so far.
+    Once the script has named a device, ``own_code`` sees every tensor on that device, and so takes the branches that it
+    takes there. torch and other libraries see the CPU. ``note`` takes a message for the user. Call ``install`` once,
+    for the places that a mode cannot see.
     """
 
-    def __init__(self, note: Callable[[str], None]) -> None:
+    def __init__(self, own_code: OwnCode, note: Callable[[str], None]) -> None:
         super().__init__()
-        self._note, self._has_device_autocast = note, False
-        self.used: set[str] = set()
+        self._own_code, self._note, self._has_device_autocast = own_code, note, False
+        self._named = ""  # the type of device that the script named last
 
     def on_host(self, device: Any) -> Any:
         """Return the CPU if ``device`` means an NPU or a CUDA device, as a plain index does. Otherwise return it."""
         if not (kind := _device_type(device)):
             return device
-        if not self.used:
-            self._note("the CPU ran in the device's place. Code that reads `tensor.device` took its branch for the CPU")
-        self.used.add(kind)
+        if not self._named:
+            self._note("the CPU ran in the device's place. Libraries that look at a tensor's device saw the CPU")
+        self._named = self._named if self._named and type(device) is int else kind
         return HOST
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = short_name(name_of_function(function)), dict(kwargs or {})
+        if name in _WHERE and function is not torch.device and self._named and self._own_code.who_called() == "script":
+            return self._where(name, function, args[0])
         if "device" in kwargs and function is not torch.device:
             kwargs["device"] = self.on_host(kwargs["device"])
         if kwargs.get("pin_memory"):
@@ -61,6 +66,14 @@ class Relocation(TorchFunctionMode):
         elif name in _FLOAT32_UNDER_AUTOCAST and self._is_autocast_on() and not _names_a_dtype(args, kwargs):
             args, kwargs = map_leaves([args, kwargs], torch.Tensor, _widened)
         return function(*args, **kwargs)
+
+    def _where(self, name: str, getter: Callable[..., Any], tensor: torch.Tensor) -> Any:
+        """Return the property ``name`` that ``tensor`` would have on the device. ``getter`` reads the real one."""
+        if not tensor.is_cpu:
+            return getter(tensor)
+        is_transferred = TRANSFER in sys.modules
+        device = torch.device(NPU if is_transferred else self._named, 0)
+        return {"device": device, "is_cpu": False, "is_cuda": is_transferred or self._named == CUDA}[name]
 
     def install(self) -> None:
         """Patch what names a device outside any torch call, for the rest of the process."""
@@ -77,6 +90,7 @@ class Relocation(TorchFunctionMode):
             "pin_memory": lambda tensor, *_, **__: tensor,
             "is_pinned": lambda tensor, *_, **__: True,
             "record_stream": lambda tensor, stream: None,
+            "is_npu": property(lambda tensor: self._named == NPU or TRANSFER in sys.modules),
         }
         for name, method in methods.items():
             setattr(torch.Tensor, name, method)

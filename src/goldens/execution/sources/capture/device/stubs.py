@@ -10,7 +10,6 @@ at who calls them.
 
 import importlib
 import inspect
-import os
 import sys
 import time
 from collections import defaultdict
@@ -26,7 +25,8 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from goldens.execution.base import internals
 from goldens.execution.sources.capture.device.distributed import install_distributed
 from goldens.execution.sources.capture.device.formulas import FORMULAS
-from goldens.execution.sources.capture.device.relocation import CUDA, Relocation
+from goldens.execution.sources.capture.device.own_code import OwnCode
+from goldens.execution.sources.capture.device.relocation import CUDA, TRANSFER, Relocation
 from goldens.execution.sources.capture.watching import Capture
 from goldens.execution.sources.common import device_stub
 from goldens.execution.sources.common.device_stub import DEFAULT_CHIP, LEGACY_TYPES, NPU, patch_module
@@ -34,7 +34,6 @@ from goldens.execution.sources.common.trees import leaves
 from goldens.model.npu import FORMATS
 
 _MEMORY_BYTES, _CAPABILITY = 64 << 30, (8, 0)  # of a device that is large and recent enough for most scripts
-_TRANSFER = "torch_npu.contrib.transfer_to_npu"
 _DO_NOTHING = """init set_device set_stream synchronize empty_cache ipc_collect reset_peak_memory_stats
     reset_max_memory_allocated reset_max_memory_cached reset_accumulated_memory_stats set_per_process_memory_fraction
     set_sync_debug_mode graph_pool_handle set_device_index""".split()  # noqa: SIM905
@@ -88,7 +87,7 @@ def _cannot_run(what: str) -> NotImplementedError:
 class _Module(device_stub.StubModule):
     """A stub module whose unknown attributes are ``_Unknown``."""
 
-    def unknown(self, name: str) -> Any:  # type: ignore[override]
+    def unknown(self, name: str) -> Any:
         return _Unknown(f"{self.__name__}.{name}")
 
 
@@ -148,7 +147,8 @@ def _returning(value: Any) -> Callable[..., Any]:
 
 def install_device(capture: Capture) -> None:
     """Install the stubs for the rest of the process, and make ``capture`` send the script's calls to the CPU."""
-    relocation = Relocation(capture.note)
+    own_code = OwnCode(capture.request.script)
+    relocation = Relocation(own_code, capture.note)
     capture.outer_modes.append(relocation)
     device_stub.install_npu(_Finder)
     internals.hide_accelerator()
@@ -161,7 +161,7 @@ def install_device(capture: Capture) -> None:
     patch_module("torch.cuda.random", **random_states)
     if hasattr(torch, "accelerator"):  # since torch 2.6
         patch_module("torch.accelerator", **{name: shared[name] for name in shared.keys() & vars(torch.accelerator)})
-    _answer_by_caller(relocation, capture.request.script)
+    _answer_by_caller(own_code)
     _install_amp()
     _install_ops(capture)
     _install_optimizers(capture.note)
@@ -219,36 +219,30 @@ def _set_rng_state(new_state: torch.Tensor, device: Any = None) -> None:
         torch.set_rng_state(new_state)
 
 
-def _answer_by_caller(relocation: Relocation, script: list[str]) -> None:
-    """Patch the functions that say whether there is a device. ``script`` is the script's command line.
+def _answer_by_caller(own_code: OwnCode) -> None:
+    """Patch the functions that say whether there is a device.
 
     torch finds none. Other libraries find an NPU, and also CUDA after ``transfer_to_npu``, as they would on the node.
-    The script's own code finds both. That is the code in its folder, in the current folder, or in its package.
+    The script's ``own_code`` finds both.
     """
-    is_module = script[0] == "-m"
-    own_packages = ("__main__", script[1].partition(".")[0]) if is_module else ("__main__",)
-    own_folders = os.getcwd() + os.sep, os.path.dirname(os.path.abspath(script[0])) + os.sep
 
-    def finds(device: str) -> bool:
-        """Return whether the code that called this function's caller finds ``device``."""
-        names = inspect.currentframe().f_back.f_back.f_globals  # type: ignore[union-attr]
-        package, file = names.get("__name__", "").partition(".")[0], str(names.get("__file__"))
-        is_own = package in own_packages or (file.startswith(own_folders) and "-packages" + os.sep not in file)
-        return package != "torch" and (device == NPU or is_own or _TRANSFER in sys.modules)
+    def finds(caller: str, device: str) -> bool:
+        return caller == "script" or (caller == "library" and (device == NPU or TRANSFER in sys.modules))
 
     def availability(device: str) -> dict[str, Callable[[], Any]]:
-        return {"is_available": lambda: finds(device), "device_count": lambda: int(finds(device))}
+        return {
+            "is_available": lambda: finds(own_code.who_called(), device),
+            "device_count": lambda: int(finds(own_code.who_called(), device)),
+        }
+
+    def current_accelerator(check_available: bool = False) -> torch.device | None:
+        return torch.device(NPU) if finds(own_code.who_called(), NPU) else None
 
     patch_module("torch_npu.npu", **availability(NPU))
     patch_module("torch.cuda", **availability(CUDA))
     patch_module("torch_npu.contrib", unknown=lambda name: importlib.import_module(f"torch_npu.contrib.{name}"))
     if hasattr(torch, "accelerator"):
-        npu = torch.device(NPU)
-        patch_module(
-            "torch.accelerator", **availability(NPU), current_accelerator=lambda *_, **__: npu if finds(NPU) else None
-        )
-    torch.Tensor.is_npu = property(lambda _: bool(relocation.used))  # type: ignore[attr-defined]
-    torch.Tensor.is_cuda = property(lambda _: CUDA in relocation.used and finds(CUDA))  # type: ignore[assignment]
+        patch_module("torch.accelerator", **availability(NPU), current_accelerator=current_accelerator)
 
 
 def _install_amp() -> None:
