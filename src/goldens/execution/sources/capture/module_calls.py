@@ -305,12 +305,12 @@ class ModuleCapture(Capture):
         Whatever Python computes from those values becomes a constant of the program. So the tensor becomes an output of
         each open graph that computed it, and is judged too. But a floating-point array or list, as from ``numpy`` or
         ``tolist``, may feed a computation that capture cannot see. So that rejects each ``whole``. In ``between``, what
-        comes back from that computation is an argument.
+        comes back from that computation is an argument. Printing a tensor changes nothing.
         """
         tensor = args[0]
         with self.own_work():
             self._outside.close_if_ended()
-            if self._is_recording:
+            if self._is_recording and short_name(op) not in _TO_TEXT:
                 for frame in self._frames.stack if short_name(op) in _TO_ARRAYS and tensor.is_floating_point() else ():
                     problem = Unrecordable("leaves torch", f"it hands a tensor's values to other code, with {op}")
                     frame.whole.reject(problem)

@@ -342,6 +342,18 @@ def test_a_lazy_module_is_a_case_without_the_making_of_its_weights(capture):
     assert {"addmm", "mm"} <= ops_of(*captured.cases.values()) and "linear backward" not in captured.uncovered
 
 
+def test_printing_a_tensor_adds_nothing_to_a_case(capture, lines_of):
+    def forward(self, x):
+        print(hidden := x.exp())
+        return hidden.neg_()
+
+    assert lines_of(capture("module", lambda: Net(forward)(torch.randn(3))).cases["Net[call=0]"]) == [
+        "r0 = torch.Tensor.exp(a0)",
+        "r1 = torch.Tensor.neg_(r0)",
+        "return r0",
+    ]
+
+
 def test_hooks_for_saved_tensors_see_only_the_scripts_tensors(capture):
     counts = []
 
