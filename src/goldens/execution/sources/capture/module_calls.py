@@ -107,10 +107,8 @@ class ModuleCapture(Capture):
             return self._read_values(name, function, args, kwargs)
         if is_operator(name):
             call = portable_call(function, args, kwargs)
-            if any(map(is_lazy, operands := call.operands(torch.Tensor))):  # a lazy module is making its weights
-                return function(*args, **kwargs)
             with self.own_work():
-                self._outside.follow_caller([] if short_name(name) == "detach" else operands)
+                self._outside.follow_caller([] if short_name(name) == "detach" else call.operands(torch.Tensor))
             handle = self._record if self._is_recording else self._count
             return handle(call, lambda: self.run_function(function, args, kwargs))
         if function in (torch.Tensor.backward, torch.autograd.backward, torch.autograd.grad):
@@ -248,6 +246,8 @@ class ModuleCapture(Capture):
         A fused call is also recorded in a new graph of its own, which the innermost frame keeps. A call that no case
         can hold rejects each ``whole``, but ``between`` only leaves it out.
         """
+        if any(map(is_lazy, call.operands(torch.Tensor))):  # a lazy module is about to make its weights
+            return run()[0]
         *outer_frames, innermost = self._frames.stack
         name, between = short_name(call.op), innermost.between
         fused = CallGraph(self.storages) if name in FUSED else None
