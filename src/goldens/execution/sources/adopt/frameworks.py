@@ -27,8 +27,9 @@ from goldens.execution.sources.adopt.assertions import (
     replace_assertions,
 )
 from goldens.execution.sources.adopt.placement import NPU
-from goldens.execution.sources.adopt.stubs import StubFinder, StubModule, patch_module
+from goldens.execution.sources.adopt.stubs import StubFinder, StubModule
 from goldens.execution.sources.adopt.watcher import Watcher
+from goldens.execution.sources.common.device_stub import patch_module
 
 # The names of the attributes that the decorators set on a test or its class.
 CHIPS_ATTRIBUTE = "goldens_chips"  # the chips that SupportedDevices names on a class
