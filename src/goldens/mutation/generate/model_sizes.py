@@ -67,11 +67,15 @@ def two_long_axes_variations(call: MutableCall, context: Context) -> Iterator[Va
 
 
 def vast_axis_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
-    """Yield a variation for each axis group, which gives it over a million elements, as a batch of tokens may have."""
+    """Yield variations that give one of the last two axes over a million elements, as a batch of tokens may have.
+
+    Earlier axes are left out, because the CPU often loops over them slowly, one matrix at a time.
+    """
     resize = partial(_resized_within, call, context, MAX_LARGE_ELEMENTS, _MAX_LARGE_WORK)
     for group in context.seed.groups:
-        weight = _SEQUENCE_AXIS_WEIGHT if group[0].place == (0,) and _distance_from_last(call, group) else 1.0
-        yield from _variation("vast", str(_VAST), axes.label_of(call, group), resize({group: _VAST}), weight)
+        if (distance := _distance_from_last(call, group)) < 2:
+            weight = _SEQUENCE_AXIS_WEIGHT if distance and group[0].place == (0,) else 1.0
+            yield from _variation("vast", str(_VAST), axes.label_of(call, group), resize({group: _VAST}), weight)
 
 
 def logits_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
