@@ -1,15 +1,17 @@
-"""Check `goldens adopt` on the real test files of Ascend/op-plugin and Ascend/pytorch.
+"""Check `goldens adopt` on the real test files of Ascend/op-plugin, Ascend/pytorch and vllm-project/vllm-ascend.
 
 It adopts the tests, records the cases, and replays those that a CPU can run. Base and inductor cases are replayed with
-torch's scalar kernels. Custom ops are replayed with the correct and the wrong kernels of
-tools/kernels/custom_kernels.py. It exits 1 on a false alarm, if too few files give a case, or if too few custom ops get
-the correct verdicts.
+torch's scalar kernels. Custom ops are replayed with the correct and the wrong kernels of custom_kernels.py and
+plugin_kernels.py in tools/kernels. It exits 1 on a false alarm, if too few files or tests give a case, or if too few
+custom ops get the correct verdicts.
 
-Run it as `python -m tools.accuracy.adopt_upstream OP_PLUGIN PYTORCH`. The arguments are checkouts of the two
-repositories. Some test files need scipy and einops. A full run takes hours, and tens of gigabytes.
+Run it as `python -m tools.accuracy.adopt_upstream OP_PLUGIN PYTORCH`, or with `--vllm-ascend FOLDER`, or with all
+three. The arguments are checkouts of the repositories. Some test files need scipy and einops. A full run takes hours,
+and tens of gigabytes.
 """
 
 import argparse
+import ast
 import json
 import random
 import re
@@ -18,13 +20,17 @@ import tempfile
 from collections import Counter, defaultdict
 from pathlib import Path
 
+from goldens.model.ops import is_plugin_op
 from goldens.store.store import Store
 from goldens.suites.catalog import load_suite
-from tools.kernels.custom_kernels import KERNELS
-from tools.support import ROOT, SCALAR_KERNELS, goldens, listed, print_alarms, print_table, results
+from tools.kernels import custom_kernels, plugin_kernels
+from tools.support import SCALAR_KERNELS, goldens, listed, print_alarms, print_table, results
 
 MIN_FILE_SHARES = {"base": 0.9, "custom": 0.6, "inductor": 0.8}  # of the test files that must give a case
-MIN_CUSTOM_OPS = 20
+MIN_PLUGIN_SHARE = 0.5  # of vllm-ascend's test functions that compare values, which must give a case of a custom op
+KERNEL_FILES = {"custom": custom_kernels, "plugin": plugin_kernels}
+MIN_CUSTOM_OPS = {"custom": 20, "plugin": len(plugin_kernels.KERNELS)}
+COMPARISON = re.compile(r"assert_\w*(close|equal)\w*\(|\bassert (\w+\.)(allclose|equal)\(")
 COMPILER_INTERNALS = re.compile(
     r"^\s*(from|import) +(torch\.(_inductor|_dynamo|fx)|torch_npu\._inductor(\.| import)|triton)", re.MULTILINE
 )
@@ -33,21 +39,23 @@ COMPILER_INTERNALS = re.compile(
 def files_of(options):
     """Yield the name of each suite and its test files. Leave out inductor tests that import compiler internals."""
     folders = {
-        "base": options.op_plugin / "test/test_base_ops",
-        "custom": options.op_plugin / "test/test_custom_ops",
-        "inductor": options.pytorch / "test/_inductor",
+        "base": (options.op_plugin, "test/test_base_ops"),
+        "custom": (options.op_plugin, "test/test_custom_ops"),
+        "inductor": (options.pytorch, "test/_inductor"),
+        "plugin": (options.vllm_ascend, "tests/e2e/nightly/single_node/ops/singlecard_ops"),
     }
-    for suite in options.suite or folders:
-        files = sorted(folders[suite].rglob("test_*.py"))
+    for suite in options.suite or [suite for suite, (checkout, _) in folders.items() if checkout] or folders:
+        checkout, folder = folders[suite]
+        files = sorted((checkout / folder).rglob("test_*.py")) if checkout else []
         if not files:
-            sys.exit(f"{folders[suite]} holds no tests; name the checkouts of op-plugin and pytorch, in that order")
+            sys.exit(f"found no tests in {folder}; name the checkouts as --help shows")
         files = [
             file for file in files if suite != "inductor" or not COMPILER_INTERNALS.search(file.read_text("utf-8"))
         ]
         yield suite, sorted(random.Random(0).sample(files, min(options.sample or len(files), len(files))))
 
 
-def adopt_files(folder, suite, files):
+def adopt_files(folder, suite, files, limit):
     """Adopt ``files`` into a store of their own, unless ``folder`` has that store from an earlier run.
 
     Return the store, and the JSON line that `adopt` printed for each test.
@@ -55,7 +63,8 @@ def adopt_files(folder, suite, files):
     store, lines = folder / suite, folder / f"{suite}.jsonl"
     if not lines.exists():
         goldens("init", "--empty", "--store", store)
-        lines.write_text(goldens("adopt", "--store", store, "--suite", suite, "--json", *files))
+        flags = [f"--limit={limit}"] if limit else []
+        lines.write_text(goldens("adopt", "--store", store, "--suite", suite, "--json", *flags, *files))
     return store, [json.loads(line) for line in lines.read_text().splitlines()]
 
 
@@ -79,6 +88,45 @@ def covers_enough_files(store, suite, files, tests):
     return with_cases >= MIN_FILE_SHARES[suite] * len(files)
 
 
+def comparing_functions(file):
+    """Return the names of the functions in ``file`` that assert that two values agree, or call one that does.
+
+    This is judged by the text alone. So it includes tests whose reference is NumPy, or another kernel.
+    """
+    functions = [node for node in ast.walk(ast.parse(file.read_bytes())) if isinstance(node, ast.FunctionDef)]
+    texts = {function.name: "\n".join(map(ast.unparse, function.body)) for function in functions}
+    found = {name for name, text in texts.items() if COMPARISON.search(text)}
+    while callers := {name for name in texts.keys() - found if any(f"{other}(" in texts[name] for other in found)}:
+        found |= callers
+    return found
+
+
+def covers_enough_tests(files, tests):
+    """Print how many of a plugin's comparing test functions gave a case of a custom op, and why the rest did not.
+
+    Return whether enough of them did. A function that its authors skip does not count, since it compares nothing.
+    """
+    lines = defaultdict(list)  # by file and function; the function is empty for a file that did not load
+    for test in tests:
+        file, *names = test["test"].split("::")
+        lines[file, names[-1].partition("[")[0] if names else ""].append(test)
+    outcomes = {}
+    for file in files:
+        for name in sorted(name for name in comparing_functions(file) if name.startswith("test")):
+            found = lines.get((str(file), name)) or lines[str(file), ""]
+            kinds = [kind for test in found for kind in test.get("kinds", ()) if kind != "too many parameter sets"]
+            has_case = any("custom_ops" in test for test in found)
+            outcomes[f"{file.name}::{name}"] = "gives a case" if has_case else next(iter(kinds), "calls no custom op")
+    counts = Counter(outcomes.values())
+    ops = sum((Counter(test.get("custom_ops", {})) for test in tests), Counter())
+    print(f"\nplugin: {sum(test['cases'] for test in tests):,} cases, {ops.total():,} of them of {len(ops)} custom ops")
+    print(f"  {len(outcomes)} of {len(lines)} test functions compare values:", dict(counts.most_common()))
+    for name, outcome in outcomes.items():
+        if outcome != "gives a case":
+            print(f"    {outcome}: {name}", flush=True)
+    return counts["gives a case"] >= max(1, MIN_PLUGIN_SHARE * (len(outcomes) - counts["skipped"]))
+
+
 def replay_results(store, run_file, *arguments, env=None):
     """Replay eagerly on the CPU, and return the results, whatever the exit status is."""
     run_file.unlink(missing_ok=True)
@@ -100,14 +148,17 @@ def passes_with_scalar_kernels(store, folder):
 
 def distinguishes_kernels(store, folder):
     """Return whether, for enough custom ops, the correct kernel passes and the wrong kernel fails."""
-    op_of = {}
-    for case in load_suite(Store(store, None), "custom", "cases/custom.toml").cases:
-        if len(ops := {op for op in case.ops if "npu" in op}) == 1 and ops <= KERNELS.keys():
+    suite, op_of = store.name, {}
+    file, functions = KERNEL_FILES[suite].__file__, KERNEL_FILES[suite].KERNELS
+    for case in load_suite(Store(store, None), suite, f"cases/{suite}.toml").cases:
+        if len(ops := {op for op in case.ops if "npu" in op or is_plugin_op(op)}) == 1 and ops <= functions.keys():
             op_of[case.name] = ops.pop()
-    kernels = [f"--impl={op}={ROOT / 'tools/kernels/custom_kernels.py'}:{KERNELS[op]}" for op in set(op_of.values())]
+    if suite == "plugin":  # its other cases are large, and no kernel here could replay them
+        print(" ", goldens("record", "--store", store, *op_of).splitlines()[-1], flush=True)
+    kernels = [f"--impl={op}={file}:{functions[op]}" for op in set(op_of.values())]
     statuses = defaultdict(lambda: (Counter(), Counter()))
     for number, variables in enumerate([{}, {"WRONG_KERNELS": "1"}]):
-        for result in replay_results(store, folder / f"custom-{number}.jsonl", *op_of, *kernels, env=variables):
+        for result in replay_results(store, folder / f"{suite}-{number}.jsonl", *op_of, *kernels, env=variables):
             statuses[op_of[result["case"]]][number][result["status"]] += 1
     print_table(
         ["Op", "Right kernel", "Wrong kernel"], [[op, *map(dict, counts)] for op, counts in sorted(statuses.items())]
@@ -116,15 +167,19 @@ def distinguishes_kernels(store, folder):
         correct["pass"] > 0 and set(correct) <= {"pass", "skip"} and wrong["fail"] > 0
         for correct, wrong in statuses.values()
     )
-    print(f"  for {distinguished} of {len(KERNELS)} ops the right kernel passes and the wrong one fails")
-    return distinguished >= MIN_CUSTOM_OPS
+    print(f"  for {distinguished} of {len(functions)} ops the right kernel passes and the wrong one fails")
+    return distinguished >= MIN_CUSTOM_OPS[suite]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("op_plugin", type=Path)
-    parser.add_argument("pytorch", type=Path)
-    parser.add_argument("--suite", action="append", choices=MIN_FILE_SHARES, help="only this folder (repeatable)")
+    parser.add_argument("op_plugin", type=Path, nargs="?")
+    parser.add_argument("pytorch", type=Path, nargs="?")
+    parser.add_argument("--vllm-ascend", type=Path, metavar="FOLDER")
+    parser.add_argument("--limit", type=int, metavar="N", help="only so many parameter sets of each pytest test")
+    parser.add_argument(
+        "--suite", action="append", choices=[*MIN_FILE_SHARES, "plugin"], help="only this folder (repeatable)"
+    )
     parser.add_argument("--sample", type=int, metavar="N", help="only so many files of each folder")
     parser.add_argument("--adopt-only", action="store_true")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="work here, and reuse what is here already")
@@ -133,7 +188,11 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         folder = options.keep or Path(scratch)
         for suite, files in files_of(options):
-            store, tests = adopt_files(folder, suite, files)
+            store, tests = adopt_files(folder, suite, files, options.limit)
+            if suite == "plugin":
+                checks.append(covers_enough_tests(files, tests))
+                checks.append(options.adopt_only or distinguishes_kernels(store, folder))
+                continue
             checks.append(covers_enough_files(store, suite, files, tests))
             if not options.adopt_only:
                 print(" ", goldens("record", "--store", store).splitlines()[-1], flush=True)

@@ -1,6 +1,6 @@
 """Summarizes what `goldens adopt` got from each test: how many cases, and why any calls were left out.
 
-`adopt` runs test files that were written for torch_npu, and turns their calls into cases. The process that runs a file
+`adopt` runs test files that were written for an NPU, and turns their calls into cases. The process that runs a file
 writes a log of *collected items* (see model/collection.py). This module reads one such log.
 """
 
@@ -8,7 +8,19 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from goldens.model.collection import Collected, CollectedItem, Ended, Found, LeftOut, Running, Weakness
+from goldens.model.collection import (
+    CaseRole,
+    Collected,
+    CollectedItem,
+    Ended,
+    Found,
+    LeftOut,
+    Running,
+    Stubbed,
+    Weakness,
+)
+
+MISSING_PACKAGE = "missing package"  # the kind of reason for a test that may need a module which is only a stub
 
 
 @dataclass
@@ -20,6 +32,9 @@ class AdoptedTest:
 
     test: str  # FILE::NAME, or FILE alone if no test was found in the file
     cases: int = 0
+    incidental: int = 0  # how many of the cases are only torch calls around the op that the test is about
+    custom_ops: Counter[str] = field(default_factory=Counter)  # the number of cases of each custom op
+    stubs: dict[str, str] = field(default_factory=dict)  # why each of its file's stubs was needed, by package
     left_out: Counter[tuple[str, str]] = field(default_factory=Counter)  # counts by (kind, reason)
     weaknesses: dict[str, str] = field(default_factory=dict)  # for each kind of weakness, the first detail seen
 
@@ -38,15 +53,23 @@ def summarize_tests(file: str, items: Iterable[CollectedItem]) -> list[AdoptedTe
     whole_file = current = AdoptedTest(file)
     summaries: dict[str, AdoptedTest] = {}
     started = set()
+    stubs: dict[str, str] = {}
+    missing_here = []  # why the file's own imports failed
     for item in items:
         match item:
-            case Collected(tests):
-                summaries = {test: AdoptedTest(f"{file}::{test}") for test in tests}
+            case Collected(names):
+                summaries = {test: AdoptedTest(f"{file}::{test}") for test in names}
             case Running(test):
                 current = summaries.get(test, whole_file)
                 started.add(test)
             case Found():
                 current.cases += 1
+            case CaseRole(custom_op, is_incidental):
+                current.incidental += is_incidental
+                current.custom_ops.update(filter(None, [custom_op]))
+            case Stubbed(name, reason, is_in_test_file):
+                stubs.setdefault(name.partition(".")[0], reason)
+                missing_here += [f"{name}: {reason}"] * is_in_test_file
             case LeftOut(kind, op, _, reason):
                 current.left_out[kind, f"{op}: {reason}" if op else reason] += 1
             case Weakness(kind, detail):
@@ -62,4 +85,9 @@ def summarize_tests(file: str, items: Iterable[CollectedItem]) -> list[AdoptedTe
             summary.left_out["nothing for the NPU", "it makes no operator call on the NPU"] += 1
     if not summaries and not whole_file.left_out:
         whole_file.left_out["no tests", "it defines no test"] += 1
-    return list(summaries.values()) or [whole_file]
+    tests = list(summaries.values()) or [whole_file]
+    for summary in tests:
+        summary.stubs = stubs
+        if missing_here and summary.cases == summary.incidental and "skipped" not in dict(summary.reasons()):
+            summary.left_out[MISSING_PACKAGE, missing_here[0]] += 1
+    return tests

@@ -3,18 +3,23 @@
 A *weak* test has a warning, such as an input that is all zeros. Its cases are still kept.
 """
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from goldens.engine.adopted_tests import AdoptedTest
+from goldens.model.ops import is_extension_op, is_plugin_op
 
-_MAX_EXAMPLES = 5  # tests shown under each heading
+_MAX_EXAMPLES = 5  # entries shown under each heading
 
 
 def as_json(adopted: AdoptedTest) -> dict[str, Any]:
     """Return the object that `adopt --json` prints for one test. Keys with nothing to report are left out."""
     line: dict[str, Any] = {"test": adopted.test, "cases": adopted.cases}
+    if adopted.custom_ops:
+        line["custom_ops"] = dict(adopted.custom_ops)
+    if adopted.incidental:
+        line["incidental"] = adopted.incidental
     if reasons := adopted.reasons():
         line["reason"] = "; ".join(f"{kind}: {reason}" for kind, reason in reasons)
         line["kinds"] = list(dict.fromkeys(kind for kind, _ in reasons))
@@ -23,8 +28,23 @@ def as_json(adopted: AdoptedTest) -> dict[str, Any]:
     return line
 
 
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def _group(heading: str, noun: str, entries: Mapping[str, str], show_all: bool) -> Iterator[str]:
+    """Yield ``heading`` with the number of ``entries``, and then a line for each, or for only the first few."""
+    yield f"{heading}: {_counted(len(entries), noun)}"
+    shown = list(entries.items())[: None if show_all else _MAX_EXAMPLES]
+    yield from (f"  {name}: {text}" for name, text in shown)
+    if len(shown) < len(entries):
+        yield f"  ... and {len(entries) - len(shown):,} more; --all shows each"
+
+
 def summary_lines(adopted_tests: Sequence[AdoptedTest], show_all: bool) -> Iterator[str]:
     """Yield the summary: the tests grouped by why calls were left out, then by weakness, and then the totals.
+
+    The totals name the stubs and the custom ops, and count the cases of the ops that the tests are about.
 
     In each of the two parts the largest group comes first. A group lists only a few tests, unless ``show_all`` is set.
     """
@@ -35,11 +55,17 @@ def summary_lines(adopted_tests: Sequence[AdoptedTest], show_all: bool) -> Itera
         for kind, detail in adopted.weaknesses.items():
             groups[f"weak, {kind}"][adopted.test] = detail
     for heading, tests in sorted(groups.items(), key=lambda item: (item[0].startswith("weak"), -len(item[1]))):
-        yield f"{heading}: {len(tests):,} test{'s' * (len(tests) > 1)}"
-        shown = list(tests.items())[: None if show_all else _MAX_EXAMPLES]
-        yield from (f"  {test}: {text}" for test, text in shown)
-        if len(shown) < len(tests):
-            yield f"  ... and {len(tests) - len(shown):,} more; --all shows each"
+        yield from _group(heading, "test", tests, show_all)
+    if stubs := {name: reason for adopted in adopted_tests for name, reason in adopted.stubs.items()}:
+        yield from _group("replaced by a stub", "package", dict(sorted(stubs.items())), show_all)
+    if custom_ops := sum((adopted.custom_ops for adopted in adopted_tests), Counter()):
+        counts = {op: _counted(count, "case") for op, count in custom_ops.most_common()}
+        yield from _group("custom ops with cases", "op", counts, show_all)
+    if functions := [op for op in custom_ops if is_plugin_op(op) and not is_extension_op(op)]:
+        yield f"to replay a Python function, name its code, as in --impl {functions[0]}=FILE.py:FUNCTION"
+    cases, incidental = (sum(getattr(adopted, key) for adopted in adopted_tests) for key in ("cases", "incidental"))
+    others = f"; the other {incidental:,} are torch calls around them" * bool(incidental)
+    yield f"{cases - incidental:,} of {_counted(cases, 'case')} are of the ops that the tests are about{others}"
     files = {adopted.test.partition("::")[0] for adopted in adopted_tests}
     tests_with_cases = [adopted.test for adopted in adopted_tests if adopted.cases]
     files_with_cases = {test.partition("::")[0] for test in tests_with_cases}

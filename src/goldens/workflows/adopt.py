@@ -1,4 +1,4 @@
-"""`goldens adopt`: makes a suite from test files that were written for torch_npu.
+"""`goldens adopt`: makes a suite from test files that were written for torch_npu, or for a plugin of it.
 
 A child process (execution/sources/adopt/) runs the tests on the CPU, and turns the calls that they would send to the
 NPU into cases. It logs each file's cases in a temporary folder. This module starts that process, waits for it, and
@@ -17,7 +17,7 @@ from pathlib import Path
 
 import msgspec
 
-from goldens.engine.adopted_tests import AdoptedTest, summarize_tests
+from goldens.engine.adopted_tests import MISSING_PACKAGE, AdoptedTest, summarize_tests
 from goldens.engine.collecting import Collection, new_suite_path, read_items, store_collected
 from goldens.engine.options import check_jobs, check_timeout
 from goldens.engine.progress import Progress
@@ -35,16 +35,24 @@ _MIN_BYTES_PER_FILE = 4 << 30
 _SHARE_OF_FREE_MEMORY = 0.5  # for all test files together, so that the machine keeps enough memory to work
 _POLL_SECONDS = 0.2
 # The kinds of reason that mean that a test did not run to its end.
-_UNFINISHED_KINDS = ("cannot be loaded", "stops early", "not reached", "too slow", "too large", "dies")
+_UNFINISHED_KINDS = ("cannot be loaded", "stops early", "not reached", "too slow", "too large", "dies", MISSING_PACKAGE)
 
 
 def adopt(
-    store: Store, suite: str, force: bool, paths: Sequence[str], jobs: int | None, timeout: float, progress: Progress
+    store: Store,
+    suite: str,
+    force: bool,
+    paths: Sequence[str],
+    jobs: int | None,
+    timeout: float,
+    limit: int,
+    progress: Progress,
 ) -> tuple[Collection, list[AdoptedTest]]:
     """Run the test files in ``paths``, and write their cases as the new ``suite`` of ``store``.
 
     ``paths`` are files, or folders to search. ``force`` allows an existing suite to be replaced. ``jobs`` is the number
-    of files that run at once, and ``timeout`` is the time limit for each test in seconds.
+    of files that run at once, and ``timeout`` is the time limit for each test in seconds. ``limit`` is the most
+    parameter sets to run for one pytest test.
 
     Returns:
         What was written, and a summary of each test. If there are no cases, no suite is written.
@@ -54,13 +62,17 @@ def adopt(
             test that did not finish.
     """
     check_jobs(jobs)
+    if limit < 1:
+        raise GoldensError(f"--limit must be at least 1, not {limit}")
     files = _test_files(paths)
     jobs = min(len(files), jobs or capacity.default_jobs(Setup(), 1, _MIN_BYTES_PER_FILE))
     bytes_per_file = max(_MIN_BYTES_PER_FILE, int(_SHARE_OF_FREE_MEMORY * capacity.free_memory()) // jobs)
     with Writer(store) as writer, tempfile.TemporaryDirectory(prefix="goldens-") as folder:
         collected = Collection(new_suite_path(store, suite, force))
         labelled_files = list(zip(map(os.path.abspath, files), _labels(files)))
-        request = AdoptRequest(folder, suite, labelled_files, jobs, check_timeout(timeout), bytes_per_file)
+        request = AdoptRequest(
+            folder, suite, labelled_files, jobs, check_timeout(timeout), bytes_per_file, limit, os.getcwd()
+        )
         folders = [Path(folder, str(number)) for number in range(len(files))]
         _run_test_files(request, folders, progress)
         tests = [

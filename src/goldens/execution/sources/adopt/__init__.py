@@ -1,4 +1,4 @@
-"""``goldens adopt``: run torch_npu's test files without an NPU, and make cases of the calls they would send to one.
+"""``goldens adopt``: run test files without an NPU, and make cases of the calls that they would send to one.
 
 The test files run unmodified. They import a stub of ``torch_npu``. Every tensor is really on the CPU, and a mark on its
 storage says whether it would be on the NPU. docs/adopting.md is the user's guide.
@@ -6,9 +6,11 @@ storage says whether it would be on the NPU. docs/adopting.md is the user's guid
 How one test becomes cases:
 
 1. ``workflows/adopt.py`` starts ``main.py``. That installs the stubs, and forks a process for each test file
-   (``isolation.py``). ``running.py`` loads the file and runs each of its tests.
+   (``isolation.py``). ``running.py`` loads the file and runs each of its tests, directly (``discovery.py``) or
+   through pytest (``pytest_session.py``, ``parameter_sets.py``).
 2. The stubs replace ``torch_npu`` and ``torch.compile`` (``stubs.py``), the test frameworks (``frameworks.py``), the
-   assertions (``assertions.py``) and named dimensions (``named_dims.py``).
+   assertions (``assertions.py``) and named dimensions (``named_dims.py``). They also replace a plugin's ops
+   (``plugin_ops.py``), and the modules that cannot be imported (``plugin_imports.py``).
 3. ``watcher.py`` sees each outermost torch call. ``call_kinds.py`` classifies it, ``relocation.py`` redirects it to the
    CPU, ``plain_call.py`` runs it, and ``placement.py`` marks which results would be on the NPU.
 4. A call that would run on the NPU becomes a *candidate* (``candidate_log.py``). ``inputs.py`` serializes its

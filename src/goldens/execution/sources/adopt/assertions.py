@@ -110,10 +110,19 @@ def _assert_true(test: Any, expr: Any, *_: Any, **__: Any) -> None:
 
 
 def _assert_at_most(test: Any, a: Any, b: Any, *_: Any, **__: Any) -> None:
-    """Replace ``assertLess`` and ``assertLessEqual``, so that a bound on ``abs(x - y)`` counts as a comparison."""
+    """Replace ``assertLess`` and ``assertLessEqual``, so that an upper bound on ``abs(x - y)`` counts as a comparison.
+
+    Any other order that involves a placeholder, such as a lower bound, is noted as not covered.
+    """
     if isinstance(a, Difference):
-        a = a <= b
-    _assert_true(test, a)
+        _assert_true(test, a <= b)
+    else:
+        note_other_check([a, b])
+
+
+def _assert_at_least(test: Any, a: Any, b: Any, *_: Any, **__: Any) -> None:
+    """Replace ``assertGreater`` and ``assertGreaterEqual``, which take an upper bound first."""
+    _assert_at_most(test, b, a)
 
 
 def _ignore_assertion(*args: Any, **kwargs: Any) -> Any:
@@ -129,7 +138,7 @@ def _ignore_assertion(*args: Any, **kwargs: Any) -> Any:
 def replace_assertions(watcher: Watcher, test_case: type) -> None:
     """Replace each ``assert...`` method that the class ``test_case`` itself defines with one that never fails.
 
-    ``assertTrue``, ``assertLess``, ``assertLessEqual``, ``assertRaises`` and ``assertRaisesRegex`` are always set, to
+    ``assertTrue``, the four assertions of an order, ``assertRaises`` and ``assertRaisesRegex`` are always set, to
     versions that report to ``watcher``.
     """
     for name in vars(test_case).copy():
@@ -139,6 +148,8 @@ def replace_assertions(watcher: Watcher, test_case: type) -> None:
         "assertTrue": _assert_true,
         "assertLess": _assert_at_most,
         "assertLessEqual": _assert_at_most,
+        "assertGreater": _assert_at_least,
+        "assertGreaterEqual": _assert_at_least,
         "assertRaises": make_raises_assertion(watcher, 1),
         "assertRaisesRegex": make_raises_assertion(watcher, 1, pattern_args=1),
     }

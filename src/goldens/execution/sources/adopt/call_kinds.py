@@ -54,6 +54,11 @@ def is_tensor_literal(short_name: str, args: Sequence[Any]) -> bool:
     return short_name == "tensor" and bool(args) and isinstance(args[0], list)
 
 
+def reads_no_values(short_name: str) -> bool:
+    """Return whether the call takes only the shape, dtype or device of a tensor, as ``zeros_like`` does."""
+    return short_name.endswith("_like") or (short_name.startswith("new_") and short_name != "new_tensor")
+
+
 def is_auxiliary(short_name: str, args: Sequence[Any], tensors: Sequence[torch.Tensor]) -> bool:
     """Return whether a call is *auxiliary*: it only creates, copies, views or compares tensors.
 

@@ -116,6 +116,8 @@ class CandidateLog:
         self.has_computation = False  # the test has made a call that is not auxiliary, even if that gave no candidate
         # Whether the test has drawn random numbers on the NPU, called a custom op, and run a backward pass.
         self.has_drawn = self.has_custom_op = self.has_run_autograd = False
+        self.has_plugin_op = False  # one of its custom ops is a plugin's (see ``plugin_ops.py``)
+        self.has_stopped_early = False  # it raised, so it may not have reached the op that it is about
         self.expected_exceptions: tuple[
             type[BaseException], ...
         ] = ()  # the exceptions that the current assertRaises expects
@@ -188,6 +190,13 @@ class CandidateLog:
         for producer in filter(None, (self._producers.get(memory_of(tensor).number) for tensor in tensors)):
             producer.is_auxiliary |= not (producer.is_inspected or producer.tag)
 
+    def note_plugin_op(self) -> None:
+        """Record that the test calls a plugin's op. Its plain calls only serve that op, so none of them is kept."""
+        if not self.has_plugin_op:
+            self.has_computation = self.has_custom_op = self.has_plugin_op = True
+            self.candidates = [candidate for candidate in self.candidates if candidate.tag]
+            self.left_out = [item for item in self.left_out if item.kind != "past the limit"]
+
     def note_outputs(self, candidate: Candidate, memories: set[int]) -> None:
         """Record ``candidate`` as the producer of the storages whose numbers are in ``memories``."""
         self._producers |= dict.fromkeys(memories, candidate)
@@ -203,6 +212,10 @@ class CandidateLog:
         for tensor in leaves(value, torch.Tensor):
             if producer := self._producers.get(memory_of(tensor).number):
                 producer.is_inspected = True
+
+    def is_incidental(self, candidate: Candidate) -> bool:
+        """Return whether ``candidate`` may be only a torch call around the op that the test is about."""
+        return not candidate.tag and (self.has_custom_op or self.has_stopped_early)
 
     def select_candidates(self) -> Iterator[Candidate]:
         """Yield the candidates that should become cases.

@@ -14,11 +14,11 @@ from goldens.compare.call import owner_of
 from goldens.compare.rules.formats import as_double
 from goldens.errors import GoldensError, Unrecordable
 from goldens.execution.record import recorder
-from goldens.execution.sources.adopt.candidate_log import COMPILED, CallSite, Candidate, CandidateLog
+from goldens.execution.sources.adopt.candidate_log import COMPILED, CUSTOM, CallSite, Candidate, CandidateLog
 from goldens.execution.sources.common.case_writer import CaseWriter, left_out
 from goldens.execution.sources.common.trees import leaves
 from goldens.model.case import Call, CaseData
-from goldens.model.collection import Weakness
+from goldens.model.collection import CaseRole, Weakness
 from goldens.model.inputs import Input, InputCache
 from goldens.model.ops import short_name
 from goldens.model.values import CaseDict, is_out_argument
@@ -64,6 +64,8 @@ class CandidateChecker:
             if (case.hash, case.npu) not in written:
                 written.add((case.hash, case.npu))
                 self._case_writer.add_case(case, fields, candidate.stored)
+                custom_op = candidate.op if candidate.tag == CUSTOM else ""
+                self._case_writer.add(CaseRole(custom_op, candidate_log.is_incidental(candidate)))
                 for weakness in (*candidate.weaknesses, *self._weaknesses_by_hash[case.hash]):
                     self._case_writer.add(weakness)
         return len(written)

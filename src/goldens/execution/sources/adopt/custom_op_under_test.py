@@ -23,14 +23,27 @@ from goldens.execution.sources.adopt.expressions import (
 )
 from goldens.execution.sources.adopt.inputs import InputSerializer
 from goldens.execution.sources.adopt.placeholder import Placeholder
-from goldens.execution.sources.adopt.placement import memory_of
-from goldens.execution.sources.adopt.reference_matches import writes_arguments
+from goldens.execution.sources.adopt.placement import has_storage, memory_of
+from goldens.execution.sources.adopt.reference_matches import may_write_arguments
 from goldens.execution.sources.adopt.references import Arguments
 from goldens.execution.sources.adopt.tape import fingerprint
 from goldens.execution.sources.common.graph import ProgramWriter, argument, part_of
 from goldens.execution.sources.common.trees import leaves, leaves_with_paths, map_leaves
+from goldens.model.ops import is_plugin_op
 from goldens.model.values import CaseDict
 from goldens.suites.authoring import Recipe
+
+
+def _is_expanded(tensor: torch.Tensor) -> bool:
+    """Return whether ``tensor`` repeats its elements along an axis."""
+    return has_storage(tensor) and any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def _has_gaps(tensor: torch.Tensor) -> bool:
+    """Return whether there is unused memory between the elements of ``tensor``."""
+    if not has_storage(tensor) or not tensor.numel():
+        return False
+    return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) >= tensor.numel()
 
 
 class CustomOpUnderTest:
@@ -52,7 +65,8 @@ class CustomOpUnderTest:
         returns_all_results = list(expressions) == all_results
         self.calls: list[CustomCall] = []
         self._writer = ProgramWriter(InputSerializer)
-        self._links: dict[int, Recipe] = {}  # by the ``id`` of a custom call, or of a tensor among its arguments
+        self._links: dict[int, Recipe] = {}  # to the result of each custom call, by its ``id``
+        self._operand_links: dict[tuple[int, int], Recipe] = {}  # by the ``id`` of a call and of one of its operands
         self._tensors: list[torch.Tensor] = []  # the program's arguments
         self._compares_an_argument = any(
             isinstance(inner, ArgumentAfterCall) for expression in expressions for inner in chain_of(expression)
@@ -60,7 +74,7 @@ class CustomOpUnderTest:
         self.fields: CaseDict
         if (
             returns_all_results
-            and not writes_arguments(call)
+            and not may_write_arguments(call)
             and not leaves([call.args, call.kwargs], EXPRESSION_TYPES)
         ):
             self._include(call)
@@ -95,9 +109,9 @@ class CustomOpUnderTest:
                 return self._clone_if_op_writes(part_of(self._write_call(call_of(of)), *reversed(path)), call_of(of))
             case MethodCall(of, op, args):
                 return self._writer.add(op, [self._write_expression(of), *args])
-            case ArgumentAfterCall(call, tensor):
+            case ArgumentAfterCall(call, operand):
                 self._write_call(call)
-                return self._clone_if_op_writes(self._links[id(tensor)], call)
+                return self._clone_if_op_writes(self._operand_links[id(call), id(operand)], call)
         return self._clone_if_op_writes(self._write_call(expression), expression)
 
     def _clone_if_op_writes(self, link: Recipe, call: CustomCall) -> Recipe:
@@ -106,8 +120,23 @@ class CustomOpUnderTest:
         No schema says which arguments such an op writes, or which of its results are those arguments again. With
         clones on both sides of the op, the case's inputs stay unchanged, and no two results share memory.
         """
-        may_write = self._compares_an_argument or writes_arguments(call)
+        may_write = self._compares_an_argument or may_write_arguments(call)
         return self._writer.add("torch.clone", [link]) if may_write else link
+
+    def _write_argument(self, tensor: torch.Tensor, call: CustomCall) -> Recipe:
+        """Make ``tensor`` an argument of the case, and return the link that ``call`` should take for it.
+
+        ``torch.clone`` would close the gaps of a strided view. So a plugin's op gets a copy with the same strides. It
+        gets an expanded tensor as it is, since no op can write that.
+        """
+        self._tensors.append(tensor)
+        link = argument(len(self._tensors) - 1)
+        if not memory_of(tensor).on_device or (is_plugin_op(call.op) and _is_expanded(tensor)):
+            return link
+        if is_plugin_op(call.op) and _has_gaps(tensor):
+            copy = self._writer.add("torch.Tensor.new_empty_strided", [link, list(tensor.shape), list(tensor.stride())])
+            return self._writer.add("torch.Tensor.copy_", [copy, link])
+        return self._clone_if_op_writes(link, call)
 
     def _write_call(self, call: CustomCall) -> Recipe:
         """Add ``call`` to the program, unless it is there already, and return the link to its result.
@@ -116,12 +145,13 @@ class CustomOpUnderTest:
         """
 
         def link_to(operand: Any) -> Recipe:
+            key = id(call), id(operand)
             if not isinstance(operand, torch.Tensor):
-                return self._write_expression(operand)
-            self._tensors.append(operand)
-            link = argument(len(self._tensors) - 1)
-            self._links[id(operand)] = self._clone_if_op_writes(link, call) if memory_of(operand).on_device else link
-            return self._links[id(operand)]
+                if key not in self._operand_links or not is_plugin_op(call.op):
+                    self._operand_links[key] = self._write_expression(operand)
+            elif key not in self._operand_links:
+                self._operand_links[key] = self._write_argument(operand, call)
+            return self._operand_links[key]
 
         if id(call) not in self._links:
             self._include(call)

@@ -17,7 +17,6 @@ import torch
 
 from goldens.arrays.content import fast_digest
 from goldens.errors import GoldensError, Unrecordable
-from goldens.execution.base import operators
 from goldens.execution.base.tensors import HOST, dtype_name, to_array
 from goldens.execution.calling import programs
 from goldens.execution.sources.adopt.candidate_log import CUSTOM, Candidate, CandidateLog
@@ -25,11 +24,11 @@ from goldens.execution.sources.adopt.custom_op_under_test import CustomOpUnderTe
 from goldens.execution.sources.adopt.draws import Draws
 from goldens.execution.sources.adopt.expressions import (
     CAST,
-    ArgumentAfterCall,
+    MISSING,
     CustomCall,
-    MethodCall,
     ResultItem,
     chain_of,
+    value_if_unwritten,
 )
 from goldens.execution.sources.adopt.inputs import InputSerializer, serialize
 from goldens.execution.sources.adopt.placeholder import MAX_PARTS
@@ -69,6 +68,8 @@ def finish_custom_call(call: CustomCall, matcher: ReferenceMatcher, candidate_lo
             return
         if not matches:
             raise Unrecordable(_NO_REFERENCE, "the test does not plainly compare its result with known values")
+        if MISSING.is_unreliable:
+            raise Unrecordable(_NO_REFERENCE, "the test relies on a value from a missing package or from the NPU")
         with_program = _case_with_program(call, matches, matcher, candidate_log, draws)
         under_test, candidate = with_program or _case_with_values(call, matches, candidate_log)
         candidate.fields["npu"] = call.npu
@@ -132,15 +133,8 @@ def _only_says_unchanged(match: ReferenceMatch) -> bool:
 
     A kernel that did nothing would pass such an assertion.
     """
-    # The chain goes from the last thing that the test did to the first, and ends with the call, which is dropped.
-    *methods, innermost = [*chain_of(match.expression)][:-1] or [match.expression]
-    if not isinstance(innermost, ArgumentAfterCall):
-        return False
-    before = innermost.tensor
-    for method in reversed(methods):
-        assert isinstance(method, MethodCall)
-        before = operators.resolve(method.op)(before, *method.args)
-    return _are_identical(before.to(match.expected.dtype), match.expected)
+    before = value_if_unwritten(match.expression)
+    return before is not None and _are_identical(before.to(match.expected.dtype), match.expected)
 
 
 def _looseness(match: ReferenceMatch) -> float:

@@ -14,6 +14,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from goldens.execution.base import operators
 from goldens.execution.sources.adopt.call_kinds import CASTS
 from goldens.execution.sources.common.trees import leaves
 from goldens.model.values import CaseDict
@@ -41,6 +42,8 @@ class CustomCall:
     kwargs: dict[str, Any]
     npu: CaseDict  # the NPU's settings at the time of the call, as a case's ``npu`` field
     held_bytes: int  # the size of the tensors that are kept for it: its arguments and its expected values
+    is_discarded: bool = False  # the test ignores its result, so it must write an argument
+    earlier_calls: int = 0  # the length of the longest chain of custom calls that may have written its arguments
     result_count: int | None = None  # how many results it has, if the test has unpacked them
     is_differentiated: bool = False  # the test has run a backward pass from its result
     test_uses_result_dtype: bool = (
@@ -51,6 +54,11 @@ class CustomCall:
     is_finished: bool = False  # it has been made a case or left out, and takes no more matches
     is_in_a_case: bool = False  # some case makes this call, perhaps only to compute a later custom op's argument
     reference_matches: list[Any] = field(default_factory=list)  # ``ReferenceMatch`` objects
+
+
+# The origin of every value that comes from a package which could not be imported. Its ``is_unreliable`` says that the
+# current test has gone on with a guess for such a value, or for a number in an output buffer of a plugin's op.
+MISSING = CustomCall("a missing package", [], {}, {}, 0)
 
 
 @dataclass(frozen=True)
@@ -75,7 +83,9 @@ class ArgumentAfterCall:
     """The expression for an argument of the call ``of``, as it is after that call, which may have written it."""
 
     of: CustomCall
-    tensor: torch.Tensor  # the copy in the call's arguments, which has the values from before the call
+    # The argument as the call holds it: a copy with the values from before the call, or an expression if an earlier
+    # call may have written it.
+    operand: "torch.Tensor | Expression"
 
 
 Expression: TypeAlias = CustomCall | ResultItem | MethodCall | ArgumentAfterCall
@@ -92,6 +102,15 @@ def chain_of(expression: Expression) -> Iterator[Expression]:
 def call_of(expression: Expression) -> CustomCall:
     """Return the custom call on which ``expression`` is built."""
     return expression if isinstance(expression, CustomCall) else call_of(expression.of)
+
+
+def value_if_unwritten(operand: torch.Tensor | Expression) -> torch.Tensor | None:
+    """Return the value that ``operand`` has if no custom op writes an argument, or None if it is an op's result."""
+    if isinstance(operand, ArgumentAfterCall):
+        return value_if_unwritten(operand.operand)
+    if isinstance(operand, MethodCall) and (inner := value_if_unwritten(operand.of)) is not None:
+        return operators.resolve(operand.op)(inner, *operand.args)
+    return operand if isinstance(operand, torch.Tensor) else None
 
 
 def extend_expression(

@@ -1,6 +1,6 @@
 """Stubs and patches for the test frameworks: unittest, pytest, torch's test utilities and ``torch_npu.testing``.
 
-``goldens adopt`` runs the tests itself (see ``running.py``). So here a call that would start a test runner raises
+``goldens adopt`` starts the tests itself (see ``running.py``). So here a call that would start a test runner raises
 ``Loaded``, and most decorators only set an attribute on the test, which ``running.py`` reads. *Upstream* means Ascend's
 repositories, from which the tests and the real ``torch_npu.testing`` come.
 
@@ -13,6 +13,7 @@ import re
 import sys
 import unittest
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial, partialmethod, wraps
 from typing import Any, NoReturn
 
@@ -27,18 +28,17 @@ from goldens.execution.sources.adopt.assertions import (
     replace_assertions,
 )
 from goldens.execution.sources.adopt.placement import NPU
-from goldens.execution.sources.adopt.stubs import StubFinder, StubModule, patch_module
+from goldens.execution.sources.adopt.stubs import StubFinder, patch_module
 from goldens.execution.sources.adopt.watcher import Watcher
 
 # The names of the attributes that the decorators set on a test or its class.
 CHIPS_ATTRIBUTE = "goldens_chips"  # the chips that SupportedDevices names on a class
 HIDDEN_ATTRIBUTE = "goldens_is_hidden"  # True on a class whose tests upstream never collects
 PUT_OFF_ATTRIBUTE = "goldens_is_put_off"  # the reason of a skip that is only temporary
-ARGUMENTS_ATTRIBUTE = "goldens_arguments"  # a list with the keyword arguments for each run of a parametrized test
 # Words that show that a skip is only temporary. The last is Chinese for "version".
 _TEMPORARY_SKIP = re.compile(r"\b(cann|ci|now|until|temporar\w+)\b|版本", re.IGNORECASE)
 # Test files import these packages but can run without them. A stub is used for each that is not installed.
-_OPTIONAL_PACKAGES = ("expecttest", "hypothesis", "pytest")
+_OPTIONAL_PACKAGES = ("expecttest", "hypothesis")
 _DEVICE = f"{NPU}:0"
 
 
@@ -79,17 +79,18 @@ def _supported_devices(watcher: Watcher, supported_devices: str | Sequence[str])
     return decorate
 
 
+def is_temporary_skip(reason: Any) -> bool:
+    """Return whether the ``reason`` for skipping a test shows that the skip is only temporary."""
+    return isinstance(reason, str) and bool(_TEMPORARY_SKIP.search(reason))
+
+
 def _skip(skip: Callable[[str], Any], reason: Any) -> Any:
     """Replace ``unittest.skip``, which is passed as ``skip``, so that a test that is skipped only for now still runs.
 
     Such a test waits for something, such as a newer version of CANN (Ascend's software stack), which the user's machine
     may already have. The test is marked with the ``reason``. Any other test is skipped as usual.
     """
-    return (
-        _set_attribute(PUT_OFF_ATTRIBUTE, reason)
-        if isinstance(reason, str) and _TEMPORARY_SKIP.search(reason)
-        else skip(reason)
-    )
+    return _set_attribute(PUT_OFF_ATTRIBUTE, reason) if is_temporary_skip(reason) else skip(reason)
 
 
 def _cpu_and_npu_tensors(values: Any, npu_format: int, device: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -169,27 +170,9 @@ def _instantiate_tests(test_case: Any) -> Any:
     return test_case
 
 
-def _pytest_skip(reason: str = "", **_: Any) -> NoReturn:
-    """Imitate ``pytest.skip``."""
-    raise unittest.SkipTest(reason)
-
-
-def _parametrize(names: Any, values: Any, **_: Any) -> Callable[[Any], Any]:
-    """Imitate ``pytest.mark.parametrize``. The decorator stores each set of arguments on the test.
-
-    Several such decorators on one test give every combination. ``running.py`` runs the test once for each set.
-    """
-    keys = names.replace(",", " ").split() if isinstance(names, str) else list(names)
-    rows = [row.values if type(row).__name__ == "ParameterSet" else row if len(keys) > 1 else [row] for row in values]
-
-    def decorate(test: Any) -> Any:
-        earlier = getattr(test, ARGUMENTS_ATTRIBUTE, [{}])
-        return _set_attribute(
-            ARGUMENTS_ATTRIBUTE,
-            [{**dict(zip(keys, row)), **earlier_arguments} for row in rows for earlier_arguments in earlier],
-        )(test)
-
-    return decorate
+def _inference_mode(mode: Any = True) -> Any:
+    """Replace ``torch.inference_mode`` by ``no_grad``. The watcher could not see a write to an inference tensor."""
+    return torch.no_grad()(mode) if callable(mode) else torch.no_grad() if mode else torch.enable_grad()
 
 
 def install_frameworks(watcher: Watcher) -> None:
@@ -198,15 +181,10 @@ def install_frameworks(watcher: Watcher) -> None:
     patch_module(
         "expecttest", TestCase=type("TestCase", (unittest.TestCase,), {"assertExpectedInline": lambda *_, **__: None})
     )
-    marks = patch_module(
-        "pytest", mark=StubModule("mark"), raises=make_raises_assertion(watcher, 0), main=_run_tests, skip=_pytest_skip
-    ).mark
-    vars(marks).update(
-        parametrize=_parametrize,
-        skip=lambda reason="": unittest.skip(reason),
-        skipif=lambda condition, reason="": unittest.skipIf(condition, reason),
-    )
+    patch_module("pytest", raises=make_raises_assertion(watcher, 0), main=_run_tests)
+    patch_module("torch", inference_mode=_inference_mode)
     vars(unittest).update(main=_run_tests, skip=partial(_skip, unittest.skip))
+    unittest.TestCase.subTest = lambda *_, **__: nullcontext()  # type: ignore[method-assign, assignment]
     unittest.TextTestRunner.run = _run_tests  # type: ignore[method-assign]
     torch_utilities = internals.torch_test_utilities()
     replace_assertions(watcher, torch_utilities.TestCase)

@@ -18,11 +18,14 @@ from goldens.errors import Unrecordable
 from goldens.execution.base.tensors import bytes_if_packed, require_recordable_tensor
 from goldens.execution.sources.adopt.draws import DrawMatch, Draws
 from goldens.execution.sources.adopt.named_dims import Dimension
-from goldens.execution.sources.adopt.placement import memory_of
+from goldens.execution.sources.adopt.placement import has_storage, memory_of
 from goldens.execution.sources.common.serialize import Serializer
 from goldens.execution.sources.common.trees import leaves, map_leaves
 from goldens.model.values import INLINE_BYTES, CaseDict
 
+# New memory is filled with this byte. So a tensor that a test never initializes has the same values in each run, and
+# they are ordinary numbers: about 0.01, or about 1 in float16.
+FILL_BYTE = 0x3C
 _MAX_BYTES_FOR_REPEATED_DRAW = 1 << 20
 
 
@@ -121,6 +124,14 @@ def check_stored_size(size: int) -> None:
     limit = limits.ADOPTED_STORED_BYTES
     if size > limit.value:
         raise Unrecordable("too large", f"the test's computed values pass {limit.variable}, {limit.value:,} bytes")
+
+
+def only_byte_of(tensor: torch.Tensor) -> int | None:
+    """Return the value that all the bytes of the storage of ``tensor`` have, or None if there is no such value."""
+    if not has_storage(tensor):
+        return None
+    raw = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    return int(raw[0]) if _is_constant(raw) else None
 
 
 def _is_constant(flat: torch.Tensor) -> bool:

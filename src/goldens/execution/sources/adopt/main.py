@@ -21,6 +21,7 @@ from goldens.execution.sources.adopt.assertions import install_assertions
 from goldens.execution.sources.adopt.frameworks import install_frameworks, install_torch_npu_testing
 from goldens.execution.sources.adopt.isolation import restrict_process
 from goldens.execution.sources.adopt.named_dims import install_named_dims
+from goldens.execution.sources.adopt.plugin_ops import install_extension_ops
 from goldens.execution.sources.adopt.running import FileRun
 from goldens.execution.sources.adopt.stubs import install_compile, install_torch_npu
 from goldens.execution.sources.adopt.watcher import Watcher
@@ -78,6 +79,7 @@ def main() -> None:
         install_compile,
         install_torch_npu,
         install_torch_npu_testing,
+        install_extension_ops,
     ):
         install(watcher)
     install_named_dims()

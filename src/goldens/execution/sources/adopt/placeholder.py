@@ -18,16 +18,23 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 
 from goldens.errors import Unrecordable
 from goldens.execution.sources.adopt.expressions import (
+    MISSING,
     VALUE_PRESERVING_CALLS,
     CustomCall,
     Expression,
     NpuOnlyValue,
     call_of,
 )
-from goldens.execution.sources.adopt.source import asserted_truth
+from goldens.execution.sources.adopt.source import (
+    answer_that_avoids_checks,
+    asserted_truth,
+    is_in_conftest,
+    unpacked_count,
+)
 from goldens.execution.sources.common.trees import leaves
 
 # A placeholder's length is unknown, so a loop over it gets a fixed number of items.
@@ -42,10 +49,19 @@ def _assumed_truth(origins: set[CustomCall], confirm: Callable[[], None]) -> boo
     The answer is the one that the test's current statement asserts. If that is True, ``confirm`` is called. If it is
     False, the calls are marked as having a check that their cases will lack. If the statement only branches, the answer
     True is a guess, and so is all that follows, so the calls are marked as lost.
+
+    There are two exceptions. A branch that only checks or prints is not taken, since nothing depends on it. And a
+    question to a missing package gets the answer that does not skip the test, or any answer inside a ``conftest.py``.
     """
-    asserted = asserted_truth()
+    is_about_machine = origins == {MISSING}
+    asserted = asserted_truth(may_skip=not is_about_machine)
     if asserted == "true":
         confirm()
+    elif asserted == "unknown" and (answer := answer_that_avoids_checks()) is not None:
+        note_other_check(Placeholder(origins=origins))
+        return answer
+    elif asserted == "unknown" and is_about_machine and is_in_conftest():
+        return True
     for call in origins:
         call.is_unreliable |= asserted == "unknown"
         call.has_other_checks |= asserted == "false"
@@ -139,6 +155,11 @@ class Placeholder(NpuOnlyValue):
             call.test_uses_result_dtype = True
         return True
 
+    def note_equal(self, value: Any) -> None:
+        """Record that the test asserts that this equals ``value``. A result's dtype or shape is then known."""
+        if self.bound and isinstance(value, {"dtype": torch.dtype, "shape": torch.Size}.get(self.bound[1], ())):
+            vars(self.bound[0])[self.bound[1]] = value
+
     def note_written(self) -> None:
         """Record that the test has written to this value. If it has an expression, its call is then lost."""
         if self.expression:
@@ -148,14 +169,17 @@ class Placeholder(NpuOnlyValue):
         """Return placeholders for ``self[0]``, ``self[1]`` and so on.
 
         In ``a, b = result``, the caller's bytecode shows how many items it needs. For a custom op's whole result, that
-        is also recorded as the op's number of results. Any other loop gets a fixed number of items.
+        is also recorded as the op's number of results. The source shows it for ``a, b = (x.cpu() for x in result)``.
+        Any other loop gets a fixed number of items.
         """
         frame = getattr(inspect.currentframe(), "f_back", None)
         opcode, count = frame.f_code.co_code[frame.f_lasti : frame.f_lasti + 2] if frame else (0, 0)
         is_unpacking = dis.opname[opcode] == "UNPACK_SEQUENCE"
         if is_unpacking and isinstance(self.result, CustomCall):
             self.result.result_count = count
-        return (self[index] for index in range(count if is_unpacking else MAX_PARTS if self.result else _FEW_PARTS))
+        if not is_unpacking:
+            count = unpacked_count() or (MAX_PARTS if self.result else _FEW_PARTS)
+        return (self[index] for index in range(count))
 
     def __bool__(self) -> bool:
         """Return what the test's statement asserts. This is not a comparison, so it never gives a reference."""
@@ -181,6 +205,7 @@ class Placeholder(NpuOnlyValue):
     __array__ = __index__
 
     def __float__(self) -> float:
+        MISSING.is_unreliable |= MISSING in self.origins
         return float("nan")
 
     def __format__(self, form: str) -> str:
@@ -226,14 +251,14 @@ for _name in _OPERATORS:
 
 
 class Difference(Placeholder):
-    """A placeholder for ``a - b``, where ``sides`` is ``(a, b)`` and at least one side is a placeholder.
+    """A placeholder for ``a - b``, where ``sides`` is ``(a, b)`` and one side is an output of a custom op.
 
     It lets ``abs(a - b).max() <= bound`` and ``(abs(a - b) <= bound).all()`` count as comparisons of the two sides.
     ``is_absolute`` says that ``abs`` has been applied.
     """
 
-    def __init__(self, sides: tuple[Any, Any], is_absolute: bool = False) -> None:
-        super().__init__(origins=origins_of(sides))
+    def __init__(self, sides: Sequence[Any], origins: set[CustomCall], is_absolute: bool = False) -> None:
+        super().__init__(origins=origins)
         self.sides, self.is_absolute = sides, is_absolute
 
     def __int__(self) -> int:
@@ -247,7 +272,7 @@ class Difference(Placeholder):
         but the difference. Any other call gives a placeholder with no expression.
         """
         if name in ("abs", "absolute"):
-            return Difference(self.sides, is_absolute=True)
+            return Difference(self.sides, self.origins, is_absolute=True)
         is_max_error = name in ("max", "amax") and self.is_absolute
         is_kept = has_no_arguments and (is_max_error or name in (*VALUE_PRESERVING_CALLS, "item", "float"))
         return self if is_kept else Placeholder(origins=self.origins)

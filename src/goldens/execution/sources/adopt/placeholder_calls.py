@@ -6,6 +6,7 @@ either, so the watcher and the placeholder's own methods send it here.
 """
 
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -57,11 +58,11 @@ def placeholder_call(
     ):
         return first
     if isinstance(first, Difference):
-        if name in _UPPER_BOUNDS and first.is_absolute and isinstance(args[-1], (int, float)):
-            return make_claim((*first.sides, fixed_tolerance(0.0, args[-1])))
+        if name in _UPPER_BOUNDS and first.is_absolute and isinstance(args[-1], Real):
+            return make_claim((first.sides[0], first.sides[1], fixed_tolerance(0.0, float(args[-1]))))
         return first.after_call(name.removeprefix("numpy."), has_no_arguments=len(args) == 1 and not kwargs)
     if name in _SUBTRACTIONS and len(args) == 2 and not kwargs:
-        return Difference((args[0], args[1]))
+        return Difference(args, origins)
     with internals.function_modes_disabled():
         _note_written([first if _is_in_place(name) else None, kwargs.get("out")])
         if not isinstance(first, Placeholder) or not first.result:

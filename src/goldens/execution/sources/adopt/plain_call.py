@@ -133,7 +133,7 @@ class PlainCall:
         ]
         self._mark_results(node, new_tensors[:1] if self._short_name == _PACK_SEQUENCE else new_tensors, written)
         context.tape.finish(node, result)
-        context.matcher.note_plain_call(self._short_name, self._args, self._kwargs, result, bool(written))
+        context.matcher.note_plain_call(self._short_name, self._args, self._kwargs, result, written)
         self._candidate_log.has_drawn |= is_draw and self._to_device
         if npu_computes and context.compiled:
             context.compiled.after_call(node)
@@ -204,6 +204,7 @@ class PlainCall:
         is_from_data = bool(data)
         is_mixed = any(memory.is_mixed for memory in self._memories) or len(data) > 1
         is_stale = any(memory.is_stale for memory in self._memories)
+        is_stale &= not call_kinds.reads_no_values(self._short_name)
         for memory in map(memory_of, (*new_tensors, *written)):
             memory.is_stale |= is_stale
             memory.is_from_data |= is_from_data
@@ -224,6 +225,8 @@ class PlainCall:
         is_plumbing = call_kinds.is_auxiliary(self._short_name, self._args, self._tensors)
         # ``has_computation``: the test has made a call that is not plumbing. ``expected``: an ``assertRaises`` is open.
         if is_plumbing and candidate_log.has_computation and not candidate_log.expected_exceptions:
+            return None
+        if candidate_log.has_plugin_op:
             return None
         if any(memory.is_stale for memory in self._memories):
             return None  # its inputs are not the real ones; the test only uses it to compare a custom op's result

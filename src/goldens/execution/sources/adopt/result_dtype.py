@@ -16,9 +16,10 @@ from goldens.execution.sources.adopt.expressions import (
     MethodCall,
     call_of,
     chain_of,
+    value_if_unwritten,
 )
 from goldens.execution.sources.adopt.reference_matches import ReferenceMatch
-from goldens.execution.sources.common.trees import leaves
+from goldens.execution.sources.common.trees import leaves, map_leaves
 
 _INDEX_DTYPES = (torch.bool, torch.int32, torch.int64)  # masks and indices say nothing about a result's precision
 
@@ -44,7 +45,11 @@ def result_in_dtype(match: ReferenceMatch, dtype: torch.dtype, call: CustomCall)
 
 def _input_dtypes(call: CustomCall) -> list[torch.dtype]:
     """Return the dtypes of the call's tensors and ``dtype`` arguments, and those of the custom calls that feed it."""
-    operands = [call.args, call.kwargs]
+
+    def tensor_if_known(expression: Expression) -> torch.Tensor | Expression:
+        return expression if (value := value_if_unwritten(expression)) is None else value
+
+    operands = map_leaves([call.args, call.kwargs], EXPRESSION_TYPES, tensor_if_known)
     earlier = [dtype for inner in leaves(operands, EXPRESSION_TYPES) for dtype in _input_dtypes(call_of(inner))]
     return [tensor.dtype for tensor in leaves(operands, torch.Tensor)] + leaves(operands, torch.dtype) + earlier
 

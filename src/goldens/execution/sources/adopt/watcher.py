@@ -3,12 +3,13 @@
 The mode sees only the outermost torch calls, and not those that they make in turn. The stubs for torch_npu,
 ``torch.compile`` and the assertions are not torch calls, so they call the ``Watcher`` themselves.
 
-A *custom op* is one that only torch_npu has. It cannot run on the CPU, so the test gets a ``Placeholder`` as its
-result. Comparing a placeholder, as with ``torch.allclose``, gives a ``DeferredComparison``. A claim counts as a
+A *custom op* is one that only torch_npu or a plugin has. It cannot run on the CPU, so the test gets a ``Placeholder``
+as its result. Comparing a placeholder, as with ``torch.allclose``, gives a ``DeferredComparison``. A claim counts as a
 comparison only once the test asserts that it is true.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,17 +23,32 @@ from goldens.execution.sources.adopt.candidate_log import CandidateLog, NpuSetti
 from goldens.execution.sources.adopt.comparisons import COMPARISON_FUNCTIONS, ComparedValues
 from goldens.execution.sources.adopt.custom_ops import finish_custom_call
 from goldens.execution.sources.adopt.draws import Draws
-from goldens.execution.sources.adopt.expressions import call_of
-from goldens.execution.sources.adopt.placeholder import DeferredComparison, Placeholder, origins_of
+from goldens.execution.sources.adopt.expressions import MISSING, call_of
+from goldens.execution.sources.adopt.placeholder import DeferredComparison, Difference, Placeholder, origins_of
 from goldens.execution.sources.adopt.placeholder_calls import placeholder_call
-from goldens.execution.sources.adopt.placement import NPU, mark_on_device, memory_of
+from goldens.execution.sources.adopt.placement import NPU, TensorCopier, mark_on_device, memory_of
 from goldens.execution.sources.adopt.plain_call import AdoptContext, PlainCall
 from goldens.execution.sources.adopt.reference_matches import ReferenceMatcher
 from goldens.execution.sources.adopt.tape import Tape
 from goldens.execution.sources.common.trees import leaves
-from goldens.model.ops import short_name
+from goldens.model.ops import is_extension_op, is_plugin_op, short_name
 
 _MAX_HELD_BYTES = 512 << 20  # for the tensors of the custom calls whose results the test may still compare
+_EQUALITIES, _SUBTRACTIONS = ("eq", "__eq__"), ("sub", "__sub__", "subtract")
+_READING_NUMBERS = ("item", "tolist", "__bool__", "__int__", "__float__", "__index__")
+
+
+def _runs_on_cpu(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    """Return whether an extension's registered ``op`` can run here. It is tried on copies of the arguments."""
+    if leaves([args, kwargs], Placeholder):
+        return False
+    try:
+        args, kwargs = TensorCopier().copies([args, kwargs])
+        with torch.no_grad():
+            op(*args, **kwargs)
+    except Exception:
+        return False
+    return True
 
 
 class Watcher(TorchFunctionMode):
@@ -52,8 +68,14 @@ class Watcher(TorchFunctionMode):
         Placeholder.on_call = partial(placeholder_call, self._claim)
         self.begin()
 
+    @property
+    def custom_call_count(self) -> int:
+        """How many calls of custom ops the present test has made."""
+        return len(self._matcher.calls)
+
     def begin(self) -> None:
         """Start a new test, with an empty tape and an empty log."""
+        MISSING.is_unreliable = False
         self.candidate_log, tape = CandidateLog(self.switches), Tape()
         self._matcher = ReferenceMatcher(self.candidate_log, tape)
         self._context = AdoptContext(self.draws, self.candidate_log, tape, self._matcher)
@@ -67,14 +89,23 @@ class Watcher(TorchFunctionMode):
         return self.candidate_log
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Handle one torch call of the test, and return what the test should get.
+        """Handle one torch call of the test, and return what the test should get."""
+        # A default device is a mode below this one. It would put the tensors that adopt itself makes on the NPU.
+        with internals.function_modes_disabled() if internals.default_device_for(torch.empty) else nullcontext():
+            return self._route(function, types, args, kwargs or {})
+
+    def _route(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Pass one torch call to the code that handles its kind, and return the result.
 
         A call that takes a claim or a placeholder cannot run. Bookkeeping, such as ``size`` or ``backward``, runs but
-        is not recorded. A comparison of a custom op's argument gives a claim. Any other call is a ``PlainCall``.
+        is not recorded. A comparison of a custom op's argument gives a claim. Any other call is a ``PlainCall``,
+        unless it reads a tensor that a custom op has written.
         """
-        name, kwargs = call_kinds.original_name(function), kwargs or {}
+        name = call_kinds.original_name(function)
         op = short_name(name)
         operands = [] if call_kinds.is_tensor_literal(op, args) else [args, kwargs]
+        if is_extension_op(name) and not _runs_on_cpu(function, args, kwargs):
+            return self.call_custom(name, *args, **kwargs)
         if leaves(operands, DeferredComparison):
             return DeferredComparison.__torch_function__(function, types, args, kwargs)
         if leaves(operands, Placeholder):
@@ -84,6 +115,15 @@ class Watcher(TorchFunctionMode):
         if op in call_kinds.COMPARISONS and any(map(self._matcher.expression_of, args[:2])):
             # One side is an argument that a custom op may have written, so the real answer is not known.
             return self._claim(COMPARISON_FUNCTIONS[op](*args, **kwargs))
+        if op in _EQUALITIES + _SUBTRACTIONS and len(args) == 2 and not kwargs:
+            if call := self._matcher.call_checked_by(*args):
+                is_equality = op in _EQUALITIES
+                return self._claim(COMPARISON_FUNCTIONS[op](*args)) if is_equality else Difference(args, {call})
+        elif op in _READING_NUMBERS and (writers := self._matcher.plugin_calls_behind(args[0])):
+            unknown = Placeholder(origins=writers)
+            if op in ("item", "tolist", "__bool__"):
+                return bool(unknown) if op == "__bool__" else unknown
+            MISSING.is_unreliable = True  # Python needs a real number, so the test goes on with a wrong one
         return PlainCall(self._context, function, args, kwargs).run()
 
     def _run_bookkeeping(self, function: Any, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -146,6 +186,8 @@ class Watcher(TorchFunctionMode):
         """
         with internals.function_modes_disabled():
             self.candidate_log.has_computation = self.candidate_log.has_custom_op = True
+            if is_plugin_op(op):
+                self.candidate_log.note_plugin_op()
             self._context.reject_compiled(Unrecordable("needs the NPU's result", f"the compiled function calls {op}"))
             if self.candidate_log.expected_exceptions:
                 self.candidate_log.leave_out(
@@ -168,6 +210,11 @@ class Watcher(TorchFunctionMode):
     def _claim(self, compared: ComparedValues) -> DeferredComparison:
         """Return a claim that calls ``compare`` with ``compared`` if the test goes on to assert it."""
         expressions = filter(None, map(self._matcher.expression_of, compared[:2]))
-        return DeferredComparison(
-            lambda: self.compare(compared), origins_of(compared[:2]) | set(map(call_of, expressions))
-        )
+
+        def confirm() -> None:
+            for side, other in (compared[:2], compared[1::-1]):
+                if isinstance(side, Placeholder):
+                    side.note_equal(other)
+            self.compare(compared)
+
+        return DeferredComparison(confirm, origins_of(compared[:2]) | set(map(call_of, expressions)))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from goldens.execution.base import internals
-from goldens.execution.sources.adopt import plain_call, reference_matches
+from goldens.execution.sources.adopt import plain_call
 from goldens.execution.sources.adopt.placeholder import Placeholder
 from goldens.execution.sources.adopt.placement import mark_on_device
 from goldens.execution.sources.adopt.reference_matches import Comparison, Tolerance
@@ -20,8 +20,6 @@ def watcher(isolated):
         patch.setattr(Placeholder, "on_call", None, raising=False)
         # Only used to ask about autocast. A device named "npu" could not be unregistered after the test.
         patch.setattr(plain_call, "NPU", "cpu")
-        # It looks for a `try` in every calling frame, and would find pytest's.
-        patch.setattr(reference_matches, "is_failure_caught", lambda: False)
         yield Watcher()
 
 
