@@ -184,7 +184,7 @@ def install_frameworks(watcher: Watcher) -> None:
     patch_module("pytest", raises=make_raises_assertion(watcher, 0), main=_run_tests)
     patch_module("torch", inference_mode=_inference_mode)
     vars(unittest).update(main=_run_tests, skip=partial(_skip, unittest.skip))
-    unittest.TestCase.subTest = lambda *_, **__: nullcontext()  # type: ignore[method-assign, assignment]
+    unittest.TestCase.subTest = lambda *_, **__: nullcontext()  # type: ignore[method-assign]
     unittest.TextTestRunner.run = _run_tests  # type: ignore[method-assign]
     torch_utilities = internals.torch_test_utilities()
     replace_assertions(watcher, torch_utilities.TestCase)

@@ -158,7 +158,7 @@ class PluginFunctions:
         at all, as a function that asks about the device does. The error is raised if the test would catch it, or if
         the function has already written an argument or called a custom op.
         """
-        arrays = leaves([args, kwargs], (torch.Tensor, np.ndarray))
+        arrays: list[Any] = leaves([args, kwargs], (torch.Tensor, np.ndarray))
 
         def effects() -> list[int]:
             with internals.function_modes_disabled():

@@ -26,7 +26,6 @@ _PYTEST_FOLDERS = tuple(
 )
 _LIBRARY_FOLDERS = (*_SKIPPED_FOLDERS, *_PYTEST_FOLDERS, f"{Path(__file__).parents[3]}{os.sep}")
 _RUNNER = os.path.join(os.path.dirname(__file__), "running.py")  # the file that calls the tests
-_ALIASES = {AssertionError: "failureException"}  # other names for a class of exception
 _OUTPUT_CALLS = ("print", "debug", "info", "warning", "error", "warn")
 
 AssertedTruth = Literal["true", "false", "unknown"]
@@ -75,7 +74,7 @@ def unpacked_count() -> int | None:
     The loop may also be a list comprehension, and a function may return it first.
     """
     for depth, frame in enumerate(frames_of_test()):
-        statement = (_statements_at(frame.f_code.co_filename, frame.f_lineno) or [None])[-1]
+        statement = next(reversed(_statements_at(frame.f_code.co_filename, frame.f_lineno)), None)
         if not isinstance(statement, (ast.Assign, ast.Return)) or (depth == 0 and not _maps_items(statement.value)):
             return None
         if depth > 0 and not isinstance(statement.value, ast.Call):
@@ -105,7 +104,7 @@ def asserted_truth(may_skip: bool = True) -> AssertedTruth:
 
     Without ``may_skip``, skipping the test counts as failing it.
     """
-    match (_current_statements() or [None])[-1]:
+    match next(reversed(_current_statements()), None):
         case ast.Assert(test) | ast.Expr(ast.Call(ast.Attribute(attr="assertTrue"), [test, *_])):
             return _asserted_truth_of(test)
         case ast.If(test, body, []) if _ends_in_failure(body, may_skip):
@@ -151,7 +150,7 @@ def is_caught(kind: type[BaseException], may_skip: bool = True) -> bool:
     the class without failing the test. A handler is judged by the names in its text. ``may_skip`` is as for
     ``asserted_truth``.
     """
-    names = [*(base.__name__ for base in kind.__mro__), _ALIASES.get(kind, kind.__name__)]
+    names = [base.__name__ for base in kind.__mro__] + ["failureException"] * (kind is AssertionError)
     for frame in frames_of_test():
         for statement in _statements_at(frame.f_code.co_filename, frame.f_lineno):
             if isinstance(statement, ast.Try) and frame.f_lineno <= (statement.body[-1].end_lineno or 0):
