@@ -91,7 +91,8 @@ class Watcher(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Handle one torch call of the test, and return what the test should get."""
         # A default device is a mode below this one. It would put the tensors that adopt itself makes on the NPU.
-        with internals.function_modes_disabled() if internals.default_device_for(torch.empty) else nullcontext():
+        has_default_device = internals.default_device_for(torch.arange)  # a factory that named_dims.py does not wrap
+        with internals.function_modes_disabled() if has_default_device else nullcontext():
             return self._route(function, types, args, kwargs or {})
 
     def _route(self, function: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -19,9 +19,10 @@ class TestLinked:
         assert_close(ops.cube(x.npu()).cpu(), x**3)
 
     def test_default_device(self):
-        with torch.device("npu"):
-            x = torch.randn(64, 32).cumsum(1)
-            assert_close(ops.cube(x), x**3)
+        torch.set_default_device("npu")
+        x = torch.randn(64, 32).cumsum(1)
+        assert_close(ops.cube(x), x**3)
+        torch.set_default_device(None)
 
     def test_declared(self, x):
         assert_close(torch.ops.toy_declared.cube(x.npu()).cpu(), x**3)
