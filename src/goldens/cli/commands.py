@@ -404,7 +404,7 @@ def opinfo(args: Namespace) -> int:
 
 
 def adopt(args: Namespace) -> int:
-    """Make cases from test files that were written for torch_npu.
+    """Make cases from the test files of torch_npu, or of a plugin.
 
     Runs the tests on the CPU, and writes a suite of the calls that they would send to the NPU. Run `goldens record`
     next.
@@ -414,7 +414,7 @@ def adopt(args: Namespace) -> int:
 
     with show_progress() as progress:
         collection, tests = adopt(
-            _open_store(args), progress=progress, **_pick_arguments(args, "suite force paths jobs timeout")
+            _open_store(args), progress=progress, **_pick_arguments(args, "suite force paths jobs timeout limit")
         )
     if args.json:
         sys.stdout.buffer.writelines(msgspec.json.encode(adoption.as_json(test)) + b"\n" for test in tests)

@@ -323,6 +323,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         *(*_STORE, *_NEW_SUITE),
         _switch("--json", "print one line of JSON for each test"),
         _number("--timeout", "SECONDS", options.ADOPT_TIMEOUT, "the time limit for each test"),
+        _number("--limit", "N", options.ADOPT_LIMIT, "the most parameter sets to run for each pytest test"),
         *(_JOBS, _ALL),
     ),
     commands.generate: (

@@ -19,6 +19,7 @@ from goldens.suites import text
 
 REPLAY_TIMEOUT = 600.0  # seconds for each case
 ADOPT_TIMEOUT = 120.0  # seconds for each test
+ADOPT_LIMIT = 12  # parameter sets for each test
 CAPTURE_LIMITS = {"op": 64, "module": 4}  # `capture --limit`, for each `--level`
 CAPTURE_STORED_MEGABYTES = 256.0  # `capture --max-stored`: the largest tensor that keeps its real values
 CAPTURE_MEGABYTES = 10_240.0  # `capture --max-size`: all the inputs and results together

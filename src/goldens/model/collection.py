@@ -53,6 +53,8 @@ class AdoptRequest(msgspec.Struct):
     jobs: int  # how many files to run at a time
     timeout: float  # the seconds that a file's process may go without reporting an item
     memory_bytes: int  # the memory limit for each file's process
+    limit: int  # the most parameter sets to run for one pytest test
+    users_folder: str  # the current folder of the command
 
 
 class Found(msgspec.Struct, tag=True):
@@ -120,6 +122,21 @@ class Weakness(msgspec.Struct, tag=True):
     detail: str
 
 
+class CaseRole(msgspec.Struct, tag=True):
+    """``adopt`` says how the case that it has just found relates to the current test."""
+
+    custom_op: str  # the custom op that the case is of, if any
+    is_incidental: bool  # it is only a torch call around the op that the test is about
+
+
+class Stubbed(msgspec.Struct, tag=True):
+    """``adopt`` has replaced the module or function ``name`` by a stub, because it failed for this ``reason``."""
+
+    name: str
+    reason: str
+    is_in_test_file: bool  # the test file imports it, and not only a conftest.py or a helper
+
+
 class Ended(msgspec.Struct, tag=True):
     """The process of a test file has ended. ``kind`` and ``reason`` say why it stopped early, if it did."""
 
@@ -128,5 +145,16 @@ class Ended(msgspec.Struct, tag=True):
 
 
 CollectedItem: TypeAlias = (
-    Found | Withdrawn | TooLarge | LeftOut | Note | Starting | Collected | Running | Weakness | Ended
+    Found
+    | Withdrawn
+    | TooLarge
+    | LeftOut
+    | Note
+    | Starting
+    | Collected
+    | Running
+    | Weakness
+    | CaseRole
+    | Stubbed
+    | Ended
 )

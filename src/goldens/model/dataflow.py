@@ -8,7 +8,7 @@ op that has no real effect.
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from goldens.model.ops import is_extension_op, short_name
+from goldens.model.ops import is_plugin_op, short_name
 from goldens.model.program import ARG, Program, Statement, links, links_of
 from goldens.model.values import Json, TensorSpec, keyword_position
 
@@ -84,7 +84,7 @@ def _merge_dependencies(
 def _written_arguments(statement: Statement) -> list[Json]:
     """Return the arguments that ``statement`` may write, judged by the op's name, ``inplace=`` and ``out=``."""
     name, everything = short_name(statement.op), [statement.args, list(statement.kwargs.values())]
-    if any(word in name for word in _OPS_WITH_HIDDEN_WRITES) or is_extension_op(statement.op):
+    if any(word in name for word in _OPS_WITH_HIDDEN_WRITES) or is_plugin_op(statement.op):
         return everything
     is_in_place = name.endswith("_") and (not name.endswith("__") or name.startswith(("__i", "__set")))
     writes_first_argument = is_in_place or statement.kwargs.get("inplace") is True

@@ -68,6 +68,11 @@ def is_extension_op(name: str) -> bool:
     return name.startswith("torch.ops.") and name.split(".")[2] not in ("aten", "prims", "npu", "atb")
 
 
+def is_plugin_op(name: str) -> bool:
+    """Return whether the operator ``name`` is an extension's op, or a function of a package other than torch's two."""
+    return is_extension_op(name) or not name.startswith(("torch.", "torch_npu."))
+
+
 def short_name(op: str) -> str:
     """Return the op's name without its namespace and overload.
 

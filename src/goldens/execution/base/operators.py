@@ -75,9 +75,11 @@ def resolve(name: str) -> Operator:
         return _resolve_torch_npu(namespace, short_name)
     if namespace not in ("torch", "torch.Tensor", *_OPERATOR_MODULES):
         known = ("torch", "torch.Tensor", "torch.ops", "torch_npu", *_OPERATOR_MODULES)
-        raise UnknownOperator(
-            f"'{name}' is refused: '{namespace}' holds no tensor operators; {suggestion_for(namespace, known)}"
+        hint = suggestion_for(namespace, known)
+        hint += (
+            "" if name.startswith("torch.") else f" (to replay your own function, add --impl {name}=FILE.py:FUNCTION)"
         )
+        raise UnknownOperator(f"'{name}' is refused: '{namespace}' holds no tensor operators; {hint}")
     owner = torch.Tensor if namespace == "torch.Tensor" else importlib.import_module(namespace)
     if _is_operator(namespace, owner, short_name):
         attribute = getattr(owner, short_name)
