@@ -154,7 +154,8 @@ def test_only_what_a_reference_follows_is_varied(empty):
     flags = [f"--impl=torch_npu.npu_{name}={kernels}:{name}" for name in ("scaled", "doubled")]
     assert set(empty.replay("g", *flags).statuses().values()) == {"pass"}
     assert {"size", "values", "layout"} <= {tag.partition(":")[0] for tag in tags(empty, "g/*scaled*")}
-    assert {tag.partition(":")[0] for tag in tags(empty, "g/*doubled*")} == {"generated", "dtype", "layout", "args[0]"}
+    marks = "generated", "skip-if-blind", "neighbour", "size"
+    assert {tag.partition(":")[0] for tag in tags(empty, "g/*doubled*")} == {*marks, "dtype", "layout", "args[0]"}
 
 
 @pytest.mark.parametrize(

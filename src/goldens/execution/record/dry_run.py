@@ -23,6 +23,7 @@ from goldens.arrays.content import Array, fast_digest
 from goldens.compare import blindness
 from goldens.compare.call import Golden, Observed, judge_tensors, normalize_bool_bytes, owner_of
 from goldens.compare.rules import ComparisonOptions
+from goldens.compare.sensitivity import max_missed_error
 from goldens.errors import GoldensError, Unrecordable, describe_exception
 from goldens.execution.base import host_memory, operators
 from goldens.execution.base.tensors import contiguous_copy, dtype_name, to_array
@@ -101,14 +102,15 @@ def _sound_golden(
 ) -> GoldenMeta:
     """Compute and return the golden of the task's call, and reject the call unless it is a sound case.
 
-    If ``is_rough``, the budgets are estimated from few runs, and are wider than those that ``record`` will store. So a
-    call that is informative here will be informative then. A result that fails a rough budget gets a second try with
-    the real one.
+    If ``is_rough``, the budgets are estimated from few runs. The real ones, which ``record`` will store, are computed
+    only where they could change the answer: if the golden is nearly uninformative, or if a result fails it.
     """
     call = task.case.call
     traces: list[Trace] = []
     check_trace = partial(_check_trace, inputs, task.max_elements, traces)
     golden = _ComputedGolden(*recorder.compute_golden(under_test, call, task.case.hash, inputs, check_trace, is_rough))
+    if is_rough and any(map(_is_nearly_uninformative, golden.meta.tensors)):
+        return _sound_golden(under_test, task, inputs, is_rough=False)
     try:
         _check_golden(golden.meta)
         _check_gradients_are_finite(golden)
@@ -123,6 +125,13 @@ def _sound_golden(
         raise
     _check_bool_bytes_change_nothing(under_test, call, inputs)
     return golden.meta
+
+
+def _is_nearly_uninformative(tensor: Expectation) -> bool:
+    """Return whether the budget of ``tensor`` is informative, but passes half the error that it must catch."""
+    if not tensor.sight or not tensor.sight.catches or tensor.sight.is_blind or not dtypes.is_inexact(tensor.dtype):
+        return False
+    return tensor.sight.catches > max_missed_error(tensor.dtype) / 2
 
 
 def _cost_of(golden: GoldenMeta) -> float:

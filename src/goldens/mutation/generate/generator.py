@@ -20,7 +20,7 @@ from goldens.model import rejections
 from goldens.model.ops import is_function_or_program, short_name
 from goldens.model.signatures import Signature
 from goldens.model.tasks import DryRunResult
-from goldens.model.traits import EAGER_ONLY_TAG, GENERATED_TAG, NEIGHBOUR_TAG
+from goldens.model.traits import EAGER_ONLY_TAG, GENERATED_TAG, NEIGHBOUR_TAG, SKIP_IF_UNINFORMATIVE_TAG
 from goldens.mutation import axes, constraints
 from goldens.mutation.contracts.safety import advice
 from goldens.mutation.contracts.variations import seed_versions
@@ -82,9 +82,16 @@ class GeneratedCase(NamedTuple):
 
     @property
     def tags(self) -> list[str]:
-        """The case's tags: those of its variations, and those that tell a replay how to run it."""
+        """The case's tags: those of its variations, and those that tell a replay how to run it.
+
+        The golden was informative here. On another CPU it may just fail to be, and ``record`` then sets it aside.
+        """
         kinds = {variation.kind for variation in self.variations}
-        marks = [GENERATED_TAG, *(tag for kind, tag in _TAG_BY_KIND.items() if kind in kinds)]
+        marks = [
+            GENERATED_TAG,
+            SKIP_IF_UNINFORMATIVE_TAG,
+            *(tag for kind, tag in _TAG_BY_KIND.items() if kind in kinds),
+        ]
         return [*marks, *(tag for variation in self.variations for tag in variation.tags)]
 
 
