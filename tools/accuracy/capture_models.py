@@ -45,7 +45,8 @@ def captured(folder, level, run):
     if not (store / "recorded").exists():
         goldens("init", "--empty", "--store", store)
         script = (KERNELS / "real_models.py", *run)
-        print(goldens("capture", "--store", store, "--suite=model", "--level", level, "--", *script), flush=True)
+        flags = "--suite=model", "--level", level, *["--module=*"] * (level == "module")  # keep every block
+        print(goldens("capture", "--store", store, *flags, "--", *script), flush=True)
         goldens("record", "--store", store)
         (store / "recorded").touch()
     return store

@@ -6,13 +6,12 @@ exits 3 if one of these targets is missed.
 Run it as `python -m tools.speed.recording_cost`. It needs the git history of this repository.
 """
 
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tools.speed.measuring import measure
-from tools.support import GOLDENS, ROOT, exit_status, goldens, print_table
+from tools.speed.measuring import command_of_commit, measure
+from tools.support import GOLDENS, exit_status, goldens, print_table
 
 RELEASE = "29341c6"  # the commit of goldens 1.0.0
 MIN_SPEED_UP, MAX_MEMORY_RATIO = 3, 6
@@ -39,14 +38,6 @@ grad = true
 """
 
 
-def command_of_release(folder):
-    """Extract the source of goldens 1.0.0 into ``folder``, and return a command line that runs it."""
-    archive = subprocess.run(["git", "-C", ROOT, "archive", RELEASE, "src"], capture_output=True, check=True).stdout
-    subprocess.run(["tar", "-x", "-C", folder], input=archive, check=True)
-    subprocess.run([sys.executable, "-m", "compileall", "-q", folder / "src", ROOT / "src"], check=True)
-    return ["env", f"PYTHONPATH={folder / 'src'}", *GOLDENS]
-
-
 def cost(command, case):
     """Return the ``Cost`` of recording ``case`` into a new store with the goldens ``command``."""
     with tempfile.TemporaryDirectory() as scratch:
@@ -59,7 +50,7 @@ def cost(command, case):
 def main():
     rows, missed = [], []
     with tempfile.TemporaryDirectory() as scratch:
-        release = command_of_release(Path(scratch))
+        release = command_of_commit(RELEASE, Path(scratch))
         assert "1.0.0" in goldens("--version", command=release)
         for case, tensors in TENSORS.items():
             before, now = cost(release, case), cost(GOLDENS, case)

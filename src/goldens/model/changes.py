@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from goldens.model.modules import ModuleCall
+
 # The kinds of change between two baselines, and between two runs. The worst comes first.
 GOLDEN_CHANGES = ("changed", "redefined", "removed", "added", "within_budget", "identical")
 RUN_CHANGES = (
@@ -53,6 +55,9 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     score_after: float | None = 0.0
     time_before: float = 0.0  # the median time of a call in seconds, if the two times can be compared
     time_after: float = 0.0
+    # For both, if they are known:
+    inner_ops: tuple[str, ...] = ()  # the ops that the case's program calls
+    module: ModuleCall | None = None  # where in a model the case was captured
 
 
 @dataclass

@@ -8,6 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 
 from goldens.model.results import FAILING_STATUSES, Result
+from goldens.report.naming import op_title
 
 Trait = tuple[str, str]
 
@@ -30,9 +31,10 @@ def what_failures_share(results: Iterable[Result]) -> list[str]:
     for result in results:
         if result.status in ("pass", *FAILING_STATUSES[:4]):
             traits = [_ANY, *result.traits.items()]
-            judged[result.op, result.mode].update(traits)
+            key = op_title(result.op, result.inner_ops, result.module), result.mode
+            judged[key].update(traits)
             if result.status != "pass":
-                failing[result.op, result.mode].update(traits)
+                failing[key].update(traits)
     return [line for key, counts in sorted(failing.items()) for line in _findings(*key, counts, judged[key])]
 
 

@@ -15,9 +15,11 @@ import msgspec
 
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
 from goldens.model.modules import ModuleCall
+from goldens.model.ops import is_program
 from goldens.model.results import FAILING_STATUSES, UNCHECKED_STATUSES, Failure, Result
 from goldens.report import advice
 from goldens.report.divergence import Divergence, first_divergences
+from goldens.report.naming import op_title, origin_notes
 from goldens.report.shared_traits import what_failures_share
 from goldens.runs.reading import Run
 
@@ -45,6 +47,7 @@ class Row(msgspec.Struct, omit_defaults=True):
     log: str = ""  # the end of the worker's output
     module: ModuleCall | None = None  # where in a model the case was captured
     time: float | None = None  # the median seconds for one call, if it was timed
+    op_title: str = ""  # for a program: the name that the table of ops gives it
 
     @property
     def is_problem(self) -> bool:
@@ -130,6 +133,7 @@ def result_row(result: Result) -> Row:
     ] + result.notes
     notes += [f"policy {rule}" for rule in result.policy] + [f"outputs saved in {result.saved}"] * bool(result.saved)
     notes += [f"a call takes {result.time}"] * bool(result.time)
+    notes += origin_notes(result.op, result.inner_ops, result.module)
     score = result.score if result.outputs and math.isfinite(result.score) else None
     dtype = result.traits.get("dtype", "")
     return Row(
@@ -148,7 +152,13 @@ def result_row(result: Result) -> Row:
         result.log,
         result.module,
         result.time.median if result.time else None,
+        _program_title(result),
     )
+
+
+def _program_title(item: Result | Change) -> str:
+    """Return the ``op_title`` of a row, which is empty unless its op is a program."""
+    return op_title(item.op, item.inner_ops, item.module) if is_program(item.op) else ""
 
 
 def of_diff(diff: Diff) -> Table:
@@ -180,7 +190,8 @@ def _change_row(change: Change) -> Row:
         if change.before == change.after and change.after in (*FAILING_STATUSES, *UNCHECKED_STATUSES)
         else []
     )
+    notes += origin_notes(change.op, change.inner_ops, change.module)
     score = change.score_after if change.after else None
     row = Row(change.case, change.change, level, change.mode, change.op, change.dtype, change.detail, notes, score)
-    row.time = change.time_after or None
+    row.time, row.op_title = change.time_after or None, _program_title(change)
     return row

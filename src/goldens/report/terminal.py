@@ -12,6 +12,7 @@ from goldens.errors import first_and_more
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
 from goldens.model.results import FAILING_STATUSES, OK_STATUSES, UNCHECKED_STATUSES, describe_profile
 from goldens.report.advice import common_profiles
+from goldens.report.naming import op_title
 from goldens.report.table import STATUS_ORDER, Row, Table, format_counts, of_diff, result_row
 from goldens.runs.reading import Run
 
@@ -124,7 +125,7 @@ def change_lines(changes: list[Change], order: tuple[str, ...], show_all: bool) 
 
     by_op: dict[str, list[Change]] = defaultdict(list)
     for change in changes:
-        by_op[change.op].append(change)
+        by_op[op_title(change.op, change.inner_ops, change.module)].append(change)
     for op, group in sorted(by_op.items(), key=lambda item: (min(map(worst_first, item[1])), item[0])):
         yield f"\n{op}"
         shown = heapq.nsmallest(
@@ -135,5 +136,6 @@ def change_lines(changes: list[Change], order: tuple[str, ...], show_all: bool) 
         for change in shown:
             yield f"  {change.change:15} {change.case}" + f" ({change.mode})" * bool(change.mode)
             yield from [f"      {change.detail}"] * bool(change.detail)
+            yield from [f"      module {change.module}"] * bool(change.module)
         if rest := Counter(change.change for change in group) - Counter(change.change for change in shown):
             yield f"  ... and {format_counts(dict(rest))}; --all shows each"

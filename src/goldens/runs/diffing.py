@@ -16,6 +16,7 @@ from goldens.errors import GoldensError
 from goldens.model.changes import RUN_CHANGES, Change, Diff, describe_versions
 from goldens.model.excuses import is_same_failure, mismatches_of, share_of_calls
 from goldens.model.identity import describe_code, differing_code, hardware_of, platform_of
+from goldens.model.modules import ModuleCall
 from goldens.model.policy import EXCUSABLE
 from goldens.model.results import FAILING_STATUSES, OK_STATUSES, UNCHECKED_STATUSES, Incident, Mismatch, Result
 from goldens.model.timing import Timing, is_slower
@@ -41,6 +42,8 @@ class _ResultSummary(NamedTuple):
     platform: tuple[str, ...]
     mismatches: tuple[Mismatch, ...]
     share_of_calls: float  # the share of the repeated calls that failed; 1 if the result counts no wrong calls
+    inner_ops: tuple[str, ...]
+    module: ModuleCall | None
 
 
 def _summaries(run: Run) -> Iterator[tuple[Result, _ResultSummary]]:
@@ -76,6 +79,8 @@ def _summarize(result: Result, hardware: tuple[str, ...], platform: tuple[str, .
         platform,
         mismatches_of(result) if result.status in EXCUSABLE else (),
         share_of_calls(result),
+        result.inner_ops,
+        result.module,
     )
 
 
@@ -111,7 +116,8 @@ def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
         elif old.timed or new.timed:
             diff.notes.append(_why_no_times(old, new))
     for (case, mode), summary in earlier.items():
-        diff.changes.append(Change(case, "removed", mode, summary.op, fails=True, before=summary.status))
+        diff.changes.append(change := Change(case, "removed", mode, summary.op, fails=True, before=summary.status))
+        change.inner_ops, change.module = summary.inner_ops, summary.module
     diff.changes.sort(key=lambda change: (change.case, change.mode))
     return diff
 
@@ -138,7 +144,7 @@ def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Resul
     than before, or much worse, counts as a regression.
     """
     change = Change(result.case, "added", result.mode, result.op, result.traits.get("dtype", ""), after=after.status)
-    change.score_after = after.score
+    change.score_after, change.inner_ops, change.module = after.score, result.inner_ops, result.module
     message = result.message.partition("\n")[0]
     if before is None:
         change.fails = after.status not in OK_STATUSES

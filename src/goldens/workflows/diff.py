@@ -6,16 +6,19 @@ sets of goldens). runs/diffing.py compares runs.
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from goldens.engine.golden_changes import compare_entries, with_op_and_dtype
 from goldens.errors import GoldensError, UnusableGolden, suggestion_for
 from goldens.model.changes import GOLDEN_CHANGES, Change, Diff
+from goldens.model.ops import is_program
 from goldens.model.results import Header
 from goldens.runs import reading
 from goldens.runs.diffing import diff_runs
 from goldens.store.manifest import Entry
 from goldens.store.store import FORMAT_FILE, PathLike, Store, store_path
+from goldens.suites.catalog import load_suite, suite_files
 
 
 def diff(
@@ -92,12 +95,29 @@ def diff_stores(old: Store, new: Store) -> Diff:
     versions: dict[str, str] = {}  # each distinct text about version changes, so that equal strings are shared
     for suite in sorted({*old.recorded_suites(), *new.recorded_suites()}):
         before, after = old.manifest(suite), new.manifest(suite)
+        first = len(result.changes)
         for name in sorted(before.keys() | after.keys()):
             change = _compare(name, old, before.get(name), new, after.get(name))
             change.versions = versions.setdefault(change.versions, change.versions)
             result.changes.append(change)
+        if programs := [change for change in result.changes[first:] if is_program(change.op)]:
+            _add_modules(programs, suite, [old, new])
     result.versions = list(filter(None, versions))
     return result
+
+
+def _add_modules(changes: list[Change], suite: str, stores: list[Store]) -> None:
+    """Set the module of each of ``changes`` from the case files of ``suite``. The last of ``stores`` to have it wins.
+
+    A golden does not say where it was captured. A diff needs no case file, so one that cannot be read is passed over.
+    """
+    modules = {}
+    for store in stores:
+        with suppress(GoldensError):
+            if file := suite_files(store).get(suite):
+                modules |= {case.name: case.module for case in load_suite(store, suite, file).cases}
+    for change in changes:
+        change.module = modules.get(change.case)
 
 
 def _compare(name: str, old: Store, before: Entry | None, new: Store, after: Entry | None) -> Change:

@@ -5,8 +5,8 @@ API.
 """
 
 import importlib
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from torch._ops import OpOverload
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _device
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "StorageWeakRef", "TorchDispatchMode", "tree_leaves", "tree_map_only"]
@@ -79,6 +79,19 @@ def function_modes_disabled() -> AbstractContextManager[Any]:
 def dispatch_modes_disabled() -> AbstractContextManager[Any]:
     """Return a context manager that hides calls from every ``TorchDispatchMode``."""
     return torch._C._DisableTorchDispatch()
+
+
+@contextmanager
+def only_dispatch_mode(mode: TorchDispatchMode) -> Iterator[None]:
+    """Send the ATen ops of a ``with`` block to ``mode`` and to no other, even inside ``dispatch_modes_disabled``."""
+    keys, exclude = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    others = [_pop_mode() for _ in range(torch._C._len_torch_dispatch_stack())]
+    try:
+        with exclude(keys.Python, False), exclude(keys.PythonTLSSnapshot, False), mode:
+            yield
+    finally:
+        for other in reversed(others):
+            _push_mode(other)
 
 
 def is_parameter_or_view(tensor: torch.Tensor) -> bool:

@@ -89,6 +89,7 @@ class Rerun:
         precision: Gives the dtype to use for each dtype in the trace.
         hook: Runs each step, except for the few ops whose meaning depends on the dtype (``aten.DTYPE_DEPENDENT``).
         initial_values: Flat tensors, by storage number, to use in place of ``trace.initial_values``.
+        unconverted: The numbers of inputs that keep their traced dtype. ``hook`` must convert them where it uses them.
     """
 
     def __init__(
@@ -97,8 +98,9 @@ class Rerun:
         precision: Precision,
         hook: Hook = run_step,
         initial_values: Mapping[int, torch.Tensor] | None = None,
+        unconverted: Collection[int] = (),
     ) -> None:
-        self._trace, self._precision, self._hook = trace, precision, hook
+        self._trace, self._precision, self._hook, self._unconverted = trace, precision, hook, unconverted
         self._initial_values = trace.initial_values if initial_values is None else initial_values
         self._storages: dict[int, torch.Tensor] = {}
 
@@ -107,7 +109,8 @@ class Rerun:
 
         If ``keep`` is given, each storage whose number is not in it is freed after the last step that uses it.
         """
-        last_use = {ref.storage: step for step in steps for ref in refs_in([*step.args.values(), step.outputs])}
+        used = {step: [ref.storage for ref in refs_in([*step.args.values(), step.outputs])] for step in steps}
+        last_use = {storage: step for step in steps for storage in used[step]}
         default_dtype = torch.get_default_dtype()
         # Ops such as a true division of integers return the default dtype.
         torch.set_default_dtype(self._precision(default_dtype))
@@ -116,9 +119,9 @@ class Rerun:
                 self._run(step)
                 if keep is None:
                     continue
-                for ref in refs_in([*step.args.values(), step.outputs]):
-                    if last_use[ref.storage] is step and ref.storage not in keep:
-                        self._storages.pop(ref.storage, None)
+                for storage in used[step]:
+                    if last_use[storage] is step and storage not in keep:
+                        self._storages.pop(storage, None)
         finally:
             torch.set_default_dtype(default_dtype)
         return self
@@ -157,7 +160,9 @@ class Rerun:
         if number not in self._storages:
             dtype, length = self._trace.storages[number]
             initial = self._initial_values.get(number)
-            if initial is not None and len(initial) == length:
+            if initial is not None and number in self._unconverted:
+                storage = initial.to(dtype)
+            elif initial is not None and len(initial) == length:
                 storage = initial.to(self._precision(dtype), copy=number in self._trace.writers)
             else:
                 storage = torch.zeros(length, dtype=self._precision(dtype))

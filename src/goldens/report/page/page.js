@@ -31,13 +31,16 @@ function showSummary() {
   }
 }
 
+// Return the name of the op of `row`. A program goes by its module's class, or by the ops that it calls.
+const opOf = (row) => row.op_title || row.op || "";
+
 // Draw the grid of ops by dtypes. Each cell counts its problems and its rows, and a click filters the list to that cell.
 function showGrid() {
   const dtypes = unique("dtype");
   const byOp = new Map(); // rows come worst first, so ops do too
-  for (const row of rows.filter((row) => row.op && !(row.module && row.op.startsWith("program.")))) { // tree.js shows modules' programs
-    if (!byOp.has(row.op)) byOp.set(row.op, new Map());
-    const cells = byOp.get(row.op);
+  for (const row of rows.filter((row) => row.op)) {
+    if (!byOp.has(opOf(row))) byOp.set(opOf(row), new Map());
+    const cells = byOp.get(opOf(row));
     const cell = cells.get(row.dtype || "") || { level: row.level, total: 0, problems: 0 };
     if (cell.level === "neutral" && row.level === "good") cell.level = "good";
     cell.total += 1;
@@ -83,8 +86,8 @@ function applyFilter(change) {
   const { text, mode, label, cell, module } = Object.assign(filter, change);
   matching = (module ? module.rows : rows).filter((row) =>
     (!mode || row.mode === mode) && (!label || row.label === label) &&
-    (!cell || (row.op === cell.op && (row.dtype || "") === cell.dtype)) &&
-    (!text || `${row.case} ${row.op || ""} ${row.message || ""}`.toLowerCase().includes(text)));
+    (!cell || (opOf(row) === cell.op && (row.dtype || "") === cell.dtype)) &&
+    (!text || `${row.case} ${row.op || ""} ${row.op_title || ""} ${row.message || ""}`.toLowerCase().includes(text)));
   for (const button of byId("labels").children) button.setAttribute("aria-pressed", button.value === label);
   Object.assign(byId("cell"), { hidden: !cell, textContent: cell ? `${cell.op} ${cell.dtype} ×` : "" });
   Object.assign(byId("module"), { hidden: !module, textContent: module ? `${module.path} ×` : "" });

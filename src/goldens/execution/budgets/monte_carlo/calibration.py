@@ -21,6 +21,7 @@ rounding error, so it is left out here. ambiguity/sides.py allows for flips.
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,18 +33,20 @@ from goldens.execution.base.tensors import dtype_name, from_array, is_inexact
 from goldens.execution.budgets import reference, storage
 from goldens.execution.budgets.ambiguity.uncertainty import can_flip
 from goldens.execution.budgets.context import DerivationContext
+from goldens.execution.budgets.monte_carlo import weight_products
 from goldens.execution.budgets.monte_carlo.distances import FlipThreshold, RmsDistance, distance_between
 from goldens.execution.budgets.monte_carlo.noise import Noise, slabs
 from goldens.execution.budgets.monte_carlo.step_errors import StepErrors, inexact_results
 from goldens.execution.budgets.storage import median_magnitude
 from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import RERUN_ERRORS, Arguments, Rerun, at_least_float32, run_step
-from goldens.execution.tracing.trace import Ref, Step, float_bits, inexact_steps, upstream_of
+from goldens.execution.tracing.trace import Ref, Step, float_bits, inexact_steps, is_half, upstream_of
 
 Results = Mapping[str, torch.Tensor]  # the results of one run, by tensor name
 
 RUNS = 16  # the RMS of this many runs is within about a fifth of the true RMS
 _RUNS_OF_ONE_FUNCTION = 8  # each element has few errors, so they seldom cancel
+_RUNS_BESIDE_HALF_PRECISION = 4  # for a costly call whose half-precision roundings are hundreds of times as large
 STORED_BITS = 4  # significant bits of a stored error estimate. Any further bits would be sampling noise.
 # The CPU's own float32 kernel is a correct one. Where its error is above 4u·|r|, another kernel's may be too. So k·s is
 # at least 4 times the excess. Tuned.
@@ -67,6 +70,8 @@ class Calibration:
         stored_references: For each tensor, its reference and output as the golden stores them.
         references: For each tensor, r as it is stored. That is usually single precision, unless the tensor is double.
         medians: For each tensor, the median of the finite, nonzero |r|, or 0 if there are none.
+        weights: The storages of the call's large weights; see weight_products.py.
+        products: For each product with such a weight, its left factor and its result in the reference run.
     """
 
     def __init__(self, context: DerivationContext, names: list[str]) -> None:
@@ -79,6 +84,9 @@ class Calibration:
         self.errors = {
             step: StepErrors(self.trace, step, feeds_a_rounding=step.is_in(feeding_a_rounding)) for step in steps
         }
+        self._weight_products = weight_products.find_weight_products(self.trace)
+        self.weights = {weight.storage for weight in self._weight_products.values()}
+        self.products: dict[Step, tuple[torch.Tensor, torch.Tensor]] = {}
         widest = Rerun(self.trace, context.precision, self._run_and_measure).arrays(self.refs)
         self.stored_references = {name: reference.stored_reference(context, name, widest.pop(name)) for name in names}
         self.references = {name: from_array(stored.reference) for name, stored in self.stored_references.items()}
@@ -98,6 +106,12 @@ class Calibration:
         results = (ref.dtype for step in steps for ref in step.results)
         before_out_cast = (torch.float32 for step in steps if _rounds_before_out_cast(step))
         return [self.refs[name].dtype, *filter(is_inexact, results), *before_out_cast]
+
+    def rounds_after_half_precision(self, name: str) -> bool:
+        """Return whether a half-precision result feeds a rounding step or cast on the way to the tensor ``name``."""
+        roundings = self.roundings[name]
+        feeding_a_rounding = upstream_of(roundings)
+        return any(step.is_in(feeding_a_rounding) and gives_half_precision(step) for step in roundings)
 
     def flip_threshold(self, name: str, factor: float) -> FlipThreshold | None:
         """Return the test that tells a flip from a rounding error in the tensor ``name``, or None if nothing flips.
@@ -196,8 +210,13 @@ class Calibration:
         """Return how many perturbed runs to make: 16 in general, and 0 if no step rounds.
 
         If only one step rounds, 1 run is enough where its inputs get no random errors. Otherwise 8 are enough for an
-        elementwise function of one tensor.
+        elementwise function of one tensor. And 4 are enough for a call with large weights, if each of its results is
+        rounded to half precision more than once. The error of those roundings then makes up nearly all of the budget.
         """
+        if self.weights and all(
+            is_half(ref.dtype) and self.rounds_after_half_precision(name) for name, ref in self.refs.items()
+        ):
+            return _RUNS_BESIDE_HALF_PRECISION
         if len(self.errors) != 1:
             return RUNS if self.errors else 0
         (errors,) = self.errors.values()
@@ -211,17 +230,21 @@ class Calibration:
         If the run fails, try once more with every error pointing toward zero, which usually keeps the inputs in an op's
         domain. If that fails too, add nothing.
         """
-        run = self.try_run(Rerun(self.trace, at_least_float32, self._run_with_errors))
+        new_rerun = partial(Rerun, self.trace, at_least_float32, self._run_with_errors, unconverted=self.weights)
+        run = self.try_run(new_rerun())
         if run is None:
             self.noise.is_toward_zero = True
-            run = self.try_run(Rerun(self.trace, at_least_float32, self._run_with_errors))
+            run = self.try_run(new_rerun())
             self.noise.is_toward_zero = False
         for name, result in (run or {}).items():
             distances[name].add(result, self.references[name])
 
     def _run_and_measure(self, step: Step, args: Arguments) -> Any:
         """Run one step of the reference run. A step that rounds is also measured, for the sizes of its errors."""
-        return self.errors[step].measure(args) if step in self.errors else run_step(step, args)
+        result = self.errors[step].measure(args) if step in self.errors else run_step(step, args)
+        if step in self._weight_products:
+            self.products[step] = weight_products.left_and_result(step, args, result)
+        return result
 
     def _run_with_errors(self, step: Step, args: Arguments) -> Any:
         """Run one step, with random errors added to its inputs and results, and return what it returns.
@@ -229,14 +252,20 @@ class Calibration:
         Only a step that rounds (one in ``self.errors``) gets errors, so that an exact comparison keeps its answer. The
         entries of ``args`` are replaced by the perturbed inputs.
         """
+        weight = self._weight_products.get(step)
         if step not in self.errors:
-            return run_step(step, args)
+            return weight_products.run_with_changed_weight(step, args, None) if weight else run_step(step, args)
         errors = self.errors[step]
         for name in args:  # replace one at a time, so that each original can be freed
-            args[name] = self._perturbed_argument(errors, name, step.args.get(name), args[name])
+            if not weight or name != weight_products.WEIGHT:
+                args[name] = self._perturbed_argument(errors, name, step.args.get(name), args[name])
         # The result's error size is computed from the inputs, which an in-place op overwrites.
         args_before = args | {name: args[name].clone() for name in step.written if torch.is_tensor(args[name])}
-        returned = run_step(step, args)
+        if weight:
+            perturb = partial(self._perturbed_argument, errors, weight_products.WEIGHT, weight)
+            returned = weight_products.run_with_changed_weight(step, args, perturb)
+        else:
+            returned = run_step(step, args)
         for result in inexact_results(step, args, returned):
             if sizes := errors.result_error(args_before, result):
                 self.noise.add(result, sizes, _error_scale(result), out=result)
@@ -257,6 +286,11 @@ class Calibration:
             return value
         perturbed = self.noise.perturbed(value, sizes, _error_scale(value))
         return value.copy_(perturbed) if name in errors.step.written else perturbed
+
+
+def gives_half_precision(step: Step) -> bool:
+    """Return whether some result of ``step`` is floating-point and narrower than float32."""
+    return any(is_inexact(ref.dtype) and is_half(ref.dtype) for ref in step.results)
 
 
 def _rounds_before_out_cast(step: Step) -> bool:

@@ -20,7 +20,7 @@ from goldens.execution.budgets.ambiguity import quantisers
 from goldens.execution.budgets.monte_carlo.noise import ErrorSize, Noise, absolute
 from goldens.execution.budgets.monte_carlo.step_errors import inexact_results
 from goldens.execution.tracing import aten
-from goldens.execution.tracing.rerun import Arguments, run_step, with_changed_inputs
+from goldens.execution.tracing.rerun import Arguments, Hook, run_step, with_changed_inputs
 from goldens.execution.tracing.trace import Ref, Step, Trace, float_bits
 
 _FUSED_ATTENTION = "_scaled_dot_product_flash_attention_for_cpu"
@@ -157,15 +157,15 @@ def _only_scales(step: Step) -> bool:
     return step.narrows or (step.name in ("mul", "div") and len(step.inputs) == 1)
 
 
-def run_with_roundings(roundings: dict[Step, Rounding], noise: Noise, step: Step, args: Arguments) -> Any:
-    """Run ``step`` on ``args``, with a random error in place of each of its ``roundings``.
+def run_with_roundings(roundings: dict[Step, Rounding], noise: Noise, run: Hook, step: Step, args: Arguments) -> Any:
+    """Call ``run`` on ``step`` and ``args``, with a random error in place of each of its ``roundings``.
 
     ``roundings`` comes from ``possible_roundings``, and a step that is not in it runs unchanged. The error of an
-    element x is about 0.3·eps·|x|. With the first two arguments bound, this is the function that runs each step of a
+    element x is about 0.3·eps·|x|. With the first three arguments bound, this is the function that runs each step of a
     ``Rerun``.
     """
     if step not in roundings:
-        return run_step(step, args)
+        return run(step, args)
     info, rounded = torch.finfo(roundings[step].dtype), roundings[step].arguments
     relative_error = _ROUNDING_EPS * info.eps
 
@@ -176,7 +176,7 @@ def run_with_roundings(roundings: dict[Step, Rounding], noise: Noise, step: Step
 
     if _ROW_SUMS in rounded:
         return _with_rounded_row_sums(step, args, noise, relative_error)
-    result = run_step(step, with_changed_inputs(step, args, perturbed, lambda name, ref: name in rounded))
+    result = run(step, with_changed_inputs(step, args, perturbed, lambda name, ref: name in rounded))
     for tensor in inexact_results(step, args, result) if _RESULT in rounded else ():
         tensor.copy_(perturbed(tensor, _RESULT_EPS * info.eps))
     return result

@@ -26,19 +26,19 @@ from goldens.arrays.content import Array
 from goldens.compare.rules.calibrated import SAFETY_FACTOR
 from goldens.compare.rules.formats import FORMATS, as_double, chunks
 from goldens.execution.base.tensors import dtype_name, from_array, is_inexact, to_array
-from goldens.execution.budgets.monte_carlo import half_steps
-from goldens.execution.budgets.monte_carlo.calibration import RUNS, Calibration, Results
+from goldens.execution.budgets.monte_carlo import half_steps, weight_products
+from goldens.execution.budgets.monte_carlo.calibration import RUNS, Calibration, Results, gives_half_precision
 from goldens.execution.budgets.monte_carlo.distances import RmsDistance
 from goldens.execution.budgets.monte_carlo.flip_errors import flip_errors
 from goldens.execution.budgets.monte_carlo.noise import Noise, relative, slabs
 from goldens.execution.budgets.monte_carlo.ulps import allowed_ulps
 from goldens.execution.tracing.rerun import (
     Arguments,
+    Hook,
     Precision,
     Rerun,
     at_least_float32,
     native_dtype,
-    run_step,
     with_changed_inputs,
 )
 from goldens.execution.tracing.trace import Ref, Step, Trace, float_bits, is_half
@@ -115,20 +115,25 @@ def _errors_of_native_runs(calibration: Calibration, names: list[str]) -> dict[s
     The CPU's own call is compared with the reference. Each other run is compared with a float32 run on the same inputs.
     """
     distances = _new_distances(calibration, names)
+    product_noise = Noise(calibration.context.seed + RUNS + 1)  # the runs have the seeds before it
+    products = weight_products.PairedProducts(calibration.products, product_noise, _MOVE_EPS)
     for name in names:
         distances[name].add(from_array(calibration.context.native_results[name]), calibration.references[name])
     for run_number in range(1, RUNS + 1) if names else ():
         calibration.noise.is_toward_zero = run_number % _TOWARD_ZERO_EVERY == 0
-        _add_native_run(calibration, distances, calibration.context.seed + run_number)
+        _add_native_run(calibration, distances, calibration.context.seed + run_number, products)
     calibration.noise.is_toward_zero = False
     return {name: distance.root_mean_square() for name, distance in distances.items()}
 
 
-def _add_native_run(calibration: Calibration, distances: dict[str, RmsDistance], seed: int) -> None:
+def _add_native_run(
+    calibration: Calibration, distances: dict[str, RmsDistance], seed: int, products: weight_products.PairedProducts
+) -> None:
     """Perturb the call's inputs and constants, and add the distance of a native run from a float32 run on them.
 
     Each floating-point or complex value gets a random relative error of about twice the eps of its own dtype. The
-    caller sets the direction, in ``calibration.noise``. A float8 value stays, because it is exact by design.
+    caller sets the direction, in ``calibration.noise``. A float8 value stays, because it is exact by design. A large
+    weight stays too, because ``products`` moves the results that it is a factor of.
 
     A float32 input moves too little to change how it rounds to half precision, as it does under autocast. So the input
     of each such cast is perturbed as well, by errors that follow from ``seed``. Both runs get the same errors, so they
@@ -139,20 +144,21 @@ def _add_native_run(calibration: Calibration, distances: dict[str, RmsDistance],
     def perturbed(values: torch.Tensor) -> torch.Tensor:
         return calibration.noise.perturbed(values, [relative(values)], _MOVE_EPS * torch.finfo(values.dtype).eps)
 
-    initial_values = {
-        storage: perturbed(values) if is_inexact(values.dtype) and float_bits(values.dtype) > 8 else values
+    initial_values = trace.initial_values | {
+        storage: perturbed(values)
         for storage, values in trace.initial_values.items()
+        if is_inexact(values.dtype) and float_bits(values.dtype) > 8 and storage not in calibration.weights
     }
     casts = _casts_of_wide_values(trace)
 
-    def run(precision: Precision) -> Results | None:
+    def run(precision: Precision, hook: Hook) -> Results | None:
         noise = Noise(seed)
         noise.is_toward_zero = calibration.noise.is_toward_zero
-        return calibration.try_run(
-            Rerun(trace, precision, partial(_run_with_moved_cast, casts, noise), initial_values), names
-        )
+        moving_casts = partial(_run_with_moved_cast, casts, noise, hook)
+        return calibration.try_run(Rerun(trace, precision, moving_casts, initial_values, calibration.weights), names)
 
-    if (native_run := run(native_dtype)) and (float32_run := run(at_least_float32)):
+    float32_run = run(at_least_float32, products.run_in_float32)
+    if float32_run and (native_run := run(native_dtype, products.run_natively)):
         for name in names:
             distances[name].add(native_run[name], float32_run[name])
 
@@ -163,22 +169,22 @@ def _casts_of_wide_values(trace: Trace) -> set[Step]:
     return {
         step
         for step in trace.steps
-        if step.narrows and _gives_half_precision(step) and not _is_half_precision(step.inputs[-1])
+        if step.narrows and gives_half_precision(step) and not _is_half_precision(step.inputs[-1])
         if not step.upstream & after_half
     }
 
 
-def _run_with_moved_cast(casts: set[Step], noise: Noise, step: Step, args: Arguments) -> Any:
-    """Run ``step``. If it is one of ``casts``, first move its input by about two eps of the dtype that it casts to."""
+def _run_with_moved_cast(casts: set[Step], noise: Noise, run: Hook, step: Step, args: Arguments) -> Any:
+    """Call ``run`` on ``step``. If it is one of ``casts``, first move its input by about two eps of its result."""
     if step not in casts:
-        return run_step(step, args)
+        return run(step, args)
     source = "src" if step.name == "copy" else "self"
     scale = _MOVE_EPS * torch.finfo(step.results[0].dtype).eps
 
     def moved(values: torch.Tensor) -> torch.Tensor:
         return noise.perturbed(values, [relative(values)], scale)
 
-    return run_step(step, with_changed_inputs(step, args, moved, lambda name, ref: name == source))
+    return run(step, with_changed_inputs(step, args, moved, lambda name, ref: name == source))
 
 
 def _errors_of_rounded_operands(calibration: Calibration) -> dict[str, torch.Tensor]:
@@ -192,11 +198,12 @@ def _errors_of_rounded_operands(calibration: Calibration) -> dict[str, torch.Ten
     if not names:
         return {}
     roundings = {step: rounding for name in names for step, rounding in by_tensor[name].items()}
-    hook = partial(half_steps.run_with_roundings, roundings, calibration.noise)
+    run_changed = partial(weight_products.run_if_changed, calibration.products, roundings.keys())
+    hook = partial(half_steps.run_with_roundings, roundings, calibration.noise, run_changed)
     distances = _new_distances(calibration, names, max(torch.finfo(dtype).eps for dtype, _ in roundings.values()))
     for _ in range(RUNS):
-        run = calibration.try_run(Rerun(calibration.trace, at_least_float32, hook), names)
-        for name, result in (run or {}).items():
+        rerun = Rerun(calibration.trace, at_least_float32, hook, unconverted=calibration.weights)
+        for name, result in (calibration.try_run(rerun, names) or {}).items():
             distances[name].add(result, calibration.references[name])
     return {name: distance.root_mean_square() for name, distance in distances.items()}
 
@@ -215,22 +222,17 @@ def _names_with_early_rounding(calibration: Calibration, rounding_errors: dict[s
     float32: Results = {}
     for name, ref in calibration.refs.items():
         roundings = calibration.roundings[name]
-        half_precision_steps = list(filter(_gives_half_precision, roundings))
-        is_chain = any(step.feeds(other) for step in half_precision_steps for other in roundings)
+        half_precision_steps = list(filter(gives_half_precision, roundings))
         is_widened = any(len(step.results) == 1 and step.results[0].dtype != ref.dtype for step in half_precision_steps)
         # After a floor, the native and float32 runs differ by flips, which say nothing about later roundings.
         has_floor = any(map(_floors, calibration.context.steps_behind(name)))
-        if is_chain or is_widened or any(map(_widens_into_out, roundings)):
+        if calibration.rounds_after_half_precision(name) or is_widened or any(map(_widens_into_out, roundings)):
             names.append(name)
         elif half_precision_steps and is_half(ref.dtype) and not has_floor:
             float32 = float32 or calibration.float32_results()
             if _differs_from_one_rounding(calibration, name, to_array(float32[name]), rounding_errors[name]):
                 names.append(name)
     return names
-
-
-def _gives_half_precision(step: Step) -> bool:
-    return any(map(_is_half_precision, step.results))
 
 
 def _is_half_precision(ref: Ref) -> bool:
@@ -245,13 +247,13 @@ def _widens_into_out(step: Step) -> bool:
     """
     input_dtypes = [ref.dtype for ref in step.inputs if is_inexact(ref.dtype)]
     return (
-        bool(step.destinations and input_dtypes) and all(map(is_half, input_dtypes)) and not _gives_half_precision(step)
+        bool(step.destinations and input_dtypes) and all(map(is_half, input_dtypes)) and not gives_half_precision(step)
     )
 
 
 def _floors(step: Step) -> bool:
     """Return whether ``step`` gives whole numbers in half precision, as ``floor`` does."""
-    return step.gives_whole_numbers and _gives_half_precision(step)
+    return step.gives_whole_numbers and gives_half_precision(step)
 
 
 def _differs_from_one_rounding(calibration: Calibration, name: str, float32: Array, rounding_error: Array) -> bool:

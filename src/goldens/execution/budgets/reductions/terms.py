@@ -160,7 +160,8 @@ def zero_if_not_finite(tensor: torch.Tensor) -> torch.Tensor:
 
     A sum with such a term needs no error budget, and the term must not affect the budgets of the other sums.
     """
-    return tensor if tensor.isfinite().all() else torch.where(tensor.isfinite(), tensor, 0)
+    is_finite = tensor.sum().isfinite() or tensor.isfinite().all()  # the sum is much faster, but may overflow
+    return tensor if is_finite else torch.where(tensor.isfinite(), tensor, 0)
 
 
 def _squares(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
@@ -169,10 +170,9 @@ def _squares(tensor: torch.Tensor) -> tuple[torch.Tensor, float]:
     The scale is 1, or the largest magnitude if the squares could otherwise overflow or underflow.
     """
     magnitudes = tensor.abs()
-    largest = float(magnitudes.max()) if magnitudes.numel() else 0.0
+    largest = float(magnitudes.amax()) if magnitudes.numel() else 0.0  # ``max`` would copy a transposed matrix
     is_safe = largest == 0 or 1 / _SAFE_TO_SQUARE < largest < _SAFE_TO_SQUARE
-    scale = 1.0 if is_safe else largest
-    return magnitudes.div_(scale).square_(), scale
+    return (magnitudes.square_(), 1.0) if is_safe else (magnitudes.div_(largest).square_(), largest)
 
 
 def evenly_spaced(count: int, max_sums: int, terms_each: int, max_terms: int = _MAX_SAMPLED_TERMS) -> torch.Tensor:
