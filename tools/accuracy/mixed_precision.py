@@ -41,7 +41,8 @@ def recorded(folder, model):
     if not (store / "captured").exists():
         goldens("init", "--empty", "--store", store)
         script = (KERNELS / "mixed_models.py", model)
-        print(goldens("capture", "--store", store, "--suite=model", "--level=module", "--", *script), flush=True)
+        flags = "--suite=model", "--level=module", "--module=*"  # keep every block
+        print(goldens("capture", "--store", store, *flags, "--", *script), flush=True)
         (store / "captured").touch()
     cases = [line["case"] for line in listed(store) if not MIDDLE_BLOCKS.match(line["case"])]
     goldens("record", "--store", store, *cases)

@@ -12,6 +12,7 @@ from pathlib import Path
 from goldens.engine.golden_changes import compare_entries, with_op_and_dtype
 from goldens.errors import GoldensError, UnusableGolden, suggestion_for
 from goldens.model.changes import GOLDEN_CHANGES, Change, Diff
+from goldens.model.modules import ModuleCall
 from goldens.model.ops import is_program
 from goldens.model.results import Header
 from goldens.runs import reading
@@ -111,7 +112,7 @@ def _add_modules(changes: list[Change], suite: str, stores: list[Store]) -> None
 
     A golden does not say where it was captured. A diff needs no case file, so one that cannot be read is passed over.
     """
-    modules = {}
+    modules: dict[str, ModuleCall | None] = {}
     for store in stores:
         with suppress(GoldensError):
             if file := suite_files(store).get(suite):

@@ -239,7 +239,7 @@ def _weights(module: Module) -> list[torch.Tensor]:
     return [tensor for tensor in (*module.parameters(), *module.buffers()) if not torch.nn.parameter.is_lazy(tensor)]
 
 
-def _structure(module: Module) -> Hashable:
+def _structure(module: Module) -> tuple[Any, ...]:
     """Return what like blocks have in common: the names and classes of their modules, and their weights' shapes."""
     classes = tuple((name, type(inner)) for name, inner in module.named_modules())
     return classes, tuple((weight.dtype, weight.shape) for weight in _weights(module))
