@@ -96,6 +96,8 @@ def test_the_report_opens_its_tree_at_the_first_divergence(decoder, page):
         "head",
     ]
     assert "GELU" in page.locator("#tree .heading", has=page.locator(".first")).inner_text()
+    page.locator("#grid tr", has_text="Block: add").locator("button").click()
+    assert page.locator("#rows tr.row td:nth-child(2)").first.inner_text().startswith("model/blocks.1[")
 
 
 def test_a_block_that_fails_only_compiled_points_at_fusion(decoder):

@@ -32,7 +32,7 @@ def compare_entries(before: Entry, old: Blob, after: Entry, new: Blob) -> Change
 
 
 def with_op_and_dtype(change: Change, entry: Entry, blob: Blob) -> Change:
-    """Set the op and dtype of ``change`` from the call in the golden file ``blob``, and return ``change``.
+    """Set the ops and the dtype of ``change`` from the call in the golden file ``blob``, and return ``change``.
 
     The dtype is that of the call's first tensor.
     """
@@ -40,4 +40,5 @@ def with_op_and_dtype(change: Change, entry: Entry, blob: Blob) -> Change:
 
     call = GoldenFile(blob, entry.hash, entry.outputs).meta.call
     change.op, change.dtype = call.op, next((spec.dtype for spec in call.tensors().values()), "")
+    change.inner_ops = call.programs[call.op].ops() if call.op in call.programs else ()
     return change

@@ -195,6 +195,6 @@ def _read_chunks(dataset: Any, properties: Any, array: Array) -> None:
             raise ValueError("a chunk has the wrong size")
         raw = np.frombuffer(_zstd.decompress(frame), np.uint8)
         if len(filters) == 2:  # undo the byte shuffle
-            raw = raw_bytes(raw.reshape(array.itemsize, -1).T)
+            raw = raw_bytes(np.stack(list(raw.reshape(array.itemsize, -1)), axis=1))  # faster than a transposed copy
         target = array[_region(corner, chunk_shape)]
         target[...] = raw.view(array.dtype).reshape(chunk_shape)[tuple(map(slice, target.shape))]

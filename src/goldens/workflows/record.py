@@ -16,7 +16,7 @@ from itertools import groupby
 
 from goldens.engine.baseline_update import BaselineUpdate
 from goldens.engine.planning import suites_without_files
-from goldens.engine.progress import Progress
+from goldens.engine.progress import Progress, work_of
 from goldens.errors import Corrupt, GoldensError, Missing, UnusableGolden, first_and_more
 from goldens.model.case import CaseData
 from goldens.model.changes import Change
@@ -319,7 +319,7 @@ class StoreUpdate:
         if self._writer:
             self._writer.lock_shared()
         jobs = jobs or self._pool.default_jobs(_COPIES_OF_INPUTS * max(case.input_bytes for case in cases))
-        self._progress.begin("recording", len(cases))
+        self._progress.begin("recording", len(cases), sum(map(work_of, cases)))
         batches = (Batch(list(map(self._record_task, group))) for group in batches_of(cases, jobs))
         for event in self._pool.run(batches, jobs):
             if not isinstance(event, Answered):
@@ -329,7 +329,7 @@ class StoreUpdate:
             for case in self._to_compute[event.task.case.hash]:
                 self._handle_answer(case, event.answer)
             self._baseline_update.flush_if_due()
-            self._progress.advance()
+            self._progress.advance(work=work_of(event.task.case))
 
     def _check_batches(self, jobs: int | None) -> None:
         """Have workers check each case's ``batch`` against its reference and its golden, and report any problem."""
@@ -375,7 +375,9 @@ class StoreUpdate:
         self._report.counts[outcome] += 1
         if outcome == "changed":
             self._with_batch.pop(case.name, None)
-        self._report.changes += [change] if change else []
+        if change:
+            change.inner_ops, change.module = case.inner_ops, case.module
+            self._report.changes.append(change)
         if outcome in _NEW_GOLDEN_OUTCOMES:
             self._report.notes += [f"{case.name}: {note}" for note in answer.notes]
             if answer.uninformative_reason and SKIP_IF_UNINFORMATIVE_TAG in case.tags:

@@ -32,6 +32,7 @@ from goldens.execution.devices.cpu import Cpu
 from goldens.execution.record import overflows, overreads, plain_kernels, recorder
 from goldens.execution.record.native_run import NativeRun
 from goldens.execution.tracing import aten
+from goldens.execution.tracing.remembered import remembering_products
 from goldens.execution.tracing.trace import Step, Trace
 from goldens.model import rejections
 from goldens.model.case import Call
@@ -158,7 +159,8 @@ def run_plainly(task: PlainRunTask) -> DryRunResult:
 def check_can_record(task: CheckTask) -> DryRunResult:
     """Return why ``record`` would refuse the task's case, or an empty result if it would accept the case."""
     try:
-        recorder.check_case(task.case.call, _inputs_of(task))
+        with remembering_products():
+            recorder.check_case(task.case.call, _inputs_of(task))
     except Unrecordable as error:
         return DryRunResult(error.kind, str(error))
     return DryRunResult()

@@ -27,7 +27,7 @@ from goldens.errors import Unrecordable
 from goldens.execution.base import host_memory, internals
 from goldens.execution.base.tensors import from_array, is_inexact, is_real_float, whole_storage
 from goldens.execution.calling import calls
-from goldens.execution.tracing import aten
+from goldens.execution.tracing import aten, remembered
 from goldens.execution.tracing.trace import (
     WHOLE_CALL,
     Decide,
@@ -160,7 +160,7 @@ class _Tracer(internals.TorchDispatchMode):
             return op(*args, **(kwargs or {}))
         named_args = dict(zip(schema.arguments, args)) | (kwargs or {})
         rng_state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in op.tags else None
-        result = self.step(schema, op, named_args, lambda: op(*args, **(kwargs or {})))
+        result = self.step(schema, op, named_args, lambda: remembered.call_op(op, args, kwargs or {}))
         self.trace.steps[-1].is_tagged_pointwise = torch.Tag.pointwise in op.tags
         self.trace.steps[-1].is_tagged_random = rng_state is not None
         self.trace.steps[-1].draws = rng_state is not None and not rng_state.equal(torch.get_rng_state())

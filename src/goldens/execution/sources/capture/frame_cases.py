@@ -13,6 +13,7 @@ whether to keep it.
 """
 
 from collections import Counter
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -23,6 +24,7 @@ from goldens import limits
 from goldens.errors import Unrecordable
 from goldens.execution.sources.capture.frames import Frame
 from goldens.execution.sources.capture.graph_case import GraphCase
+from goldens.execution.sources.capture.like_blocks import LikeBlocks
 from goldens.execution.sources.capture.module_graph import CallGraph
 from goldens.execution.sources.capture.watching import Capture
 from goldens.model.modules import Extent, ModuleCall
@@ -37,10 +39,12 @@ class FrameCases:
 
     Attributes:
         clock: Gives the order in which frames begin and end.
+        like_blocks: Chooses which of a large model's repeated blocks get cases.
     """
 
     def __init__(self, capture: Capture) -> None:
         self._capture, self.clock = capture, count()
+        self.like_blocks = LikeBlocks(capture.paths, is_enabled=not capture.request.modules)
         self._call_counts: Counter[tuple[str, str]] = Counter()  # by module name and the frame's detail
 
     def offer_cases(self, frame: Frame, results: list[torch.Tensor]) -> None:
@@ -73,6 +77,8 @@ class FrameCases:
         if not between.problem and (whole.problem or _adds_gradients(between)):
             extent = _EXTENT_OF_OWN_CODE.get(frame.kind, "between")
             self._offer(frame, between, extent, call_number, frame.detail or "between", results)
+        if frame.is_module_call:
+            self.like_blocks.end(frame.address)
 
     def pass_on_records(self, frame: Frame, callers: list[Frame], reason: str = "") -> None:
         """Count the work of ``frame``, unless the ``whole`` of one of its ``callers`` may yet cover it.
@@ -125,7 +131,8 @@ class FrameCases:
         # Calls without gradients must not use up the limit, as an evaluation before the first training step would.
         group = f"{address.name} {detail}" + " with gradients" * case.has_gradients
         case.add_to_records(self._capture.coverage, group)
-        case.offer(self._capture, group, address.name, fields, case.extremes(max_tensors=1), results)
+        offer = partial(case.offer, self._capture, group, address.name, fields, case.extremes(max_tensors=1), results)
+        self.like_blocks.offer(address, offer)
 
 
 def _adds_gradients(between: CallGraph) -> bool:

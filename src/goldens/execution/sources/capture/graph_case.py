@@ -31,6 +31,7 @@ from goldens.execution.sources.capture.watching import Capture
 from goldens.execution.sources.common.graph import Node, ProgramWriter, Value, argument
 from goldens.execution.sources.common.serialize import Serializer
 from goldens.execution.sources.common.trees import leaves, map_leaves
+from goldens.execution.tracing.remembered import remembering_products
 from goldens.model.values import CaseDict
 from goldens.suites.programs import parse_program
 
@@ -230,7 +231,8 @@ class GraphCase:
                 tensors = [snapshot.tensor(copies.get(snapshot.contents)) for snapshot in self.arguments]
                 for index in self._grad_indices:
                     tensors[index].requires_grad_()
-                outputs = leaves(under_test.function(*tensors), torch.Tensor)
+                with remembering_products():
+                    outputs = leaves(under_test.function(*tensors), torch.Tensor)
         except Exception as error:
             raise Unrecordable(
                 "not the same alone", f"its calls alone raise {describe_exception(error, 200)}"

@@ -183,12 +183,16 @@ class ModuleCapture(Capture):
         if self.is_in_original_process:
             with self.own_work():
                 self._outside.close_all()
+                self._cases.like_blocks.end_passes()
+            for item in self._cases.like_blocks.left_out():
+                self.retained.report(item)
         super().finish()
 
     def _before_backward(self) -> None:
         """End a loss, or a method that the script called directly, so that its cases can get the coming gradients."""
         with self.own_work():
             self._outside.close()
+            self._cases.like_blocks.end_passes()
 
     def _run_in(self, frame: Frame, run: Callable[[], Any], *holders: Any) -> Any:
         """Call ``run`` inside ``frame``, offer the frame's cases, and return the result.
@@ -286,6 +290,8 @@ class ModuleCapture(Capture):
             innermost.keep_results(result)
             if innermost.kind == "method" and innermost.note_written(effects.written) and not is_aten_op:
                 self._outside.close()  # at once, or its snapshots would copy each weight that it sets
+            if effects.op_count and innermost.kind != "backward" and not innermost.sets_weights:
+                self._cases.like_blocks.measure(innermost.address, call, result)
         return result
 
     def _problem_of(self, call: Node, effects: Effects) -> Unrecordable | None:

@@ -48,7 +48,7 @@ class OutsideCalls:
                 else:
                     frame = self._begin(address, type(module).__name__, "method", f"method={method}")
                 frame.method, frame.new_model = caller.method, new_model
-        elif caller is SCRIPT and not capture.request.modules and torch.is_grad_enabled():  # noqa: SIM102
+        elif caller is SCRIPT and capture.request.modules in ([], ["*"]) and torch.is_grad_enabled():  # noqa: SIM102
             if any(tensor.requires_grad for tensor in operands):
                 self._begin(_LOSS, _LOSS.model, "loss", "outside")
 

@@ -82,6 +82,10 @@ class ModulePaths:
             if address := self._addresses.pop(part, None):
                 self._modules.pop(address.name, None)
 
+    def module_named(self, name: str) -> Module | None:
+        """Return the living module whose address has this ``name``, if there is one. A model's name is its label."""
+        return self._modules.get(name)
+
     def _note_parent(self, parent: Module, name: str, child: Module | None) -> None:
         """Remember a parent of ``child``. torch calls this hook whenever a module gets a submodule."""
         if child is not None:

@@ -35,7 +35,7 @@ from goldens.execution.sources.capture.paths import ModulePaths
 from goldens.execution.sources.capture.retained_cases import RetainedCases
 from goldens.execution.sources.capture.snapshots import StorageHandle, StorageTracker
 from goldens.execution.sources.common.trees import leaves
-from goldens.execution.tracing import aten
+from goldens.execution.tracing import aten, remembered
 from goldens.execution.tracing.tracer import schema_of
 from goldens.model.collection import CaptureRequest, Note
 from goldens.model.ops import short_name
@@ -178,7 +178,7 @@ class Capture:
             may_be_random = torch.Tag.nondeterministic_seeded in op.tags or op.namespace != "aten"
             rng_state = torch.get_rng_state() if may_be_random else None
         with internals.function_modes_disabled():  # or else ``on_function`` could see these calls too
-            result = op(*args, **kwargs)
+            result = remembered.call_op(op, args, kwargs)
             effects.is_random = rng_state is not None and not rng_state.equal(torch.get_rng_state())
         effects.is_random |= may_be_random and bool(leaves([args, kwargs], torch.Generator))
         if schema.name in aten.UNINITIALISED and has_memory(result):
