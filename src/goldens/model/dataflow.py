@@ -1,19 +1,28 @@
-"""Find which of a program's ops each of its results, written inputs and gradients can depend on.
+"""Find from a program's text what its tensors depend on, which of them share memory, and which are written.
 
 compare/options.py uses this so that a policy rule for one op inside a program relaxes only the tensors that the op can
-affect. It is a forward dataflow analysis of the program's text. Nothing is run, so it is conservative: it may list an
-op that has no real effect.
+affect. ``generate`` and ``shrink`` use it to avoid writes with an undefined result. Nothing is run, so the answers are
+conservative: they may list an op that has no real effect, or take a copy for a view.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from goldens.model.ops import is_extension_op, short_name
-from goldens.model.program import ARG, Program, Statement, links, links_of
+from goldens.model.program import ARG, RESULT, Program, Statement, links, links_of
 from goldens.model.values import Json, TensorSpec, keyword_position
 
 # An op with one of these in its name may write an argument, although its name does not end in an underscore.
 _OPS_WITH_HIDDEN_WRITES = ("batch_norm", "instance_norm", "npu_")
+# These ops may return their first argument, or a view of it.
+_VIEW_OPS = frozenset(
+    """__getitem__ alias as_strided broadcast_to chunk contiguous detach diagonal dropout expand expand_as flatten mT
+    movedim narrow permute reshape reshape_as select slice split split_with_sizes squeeze swapaxes T t tensor_split to
+    transpose type_as unbind unflatten unfold unsqueeze view view_as""".split()  # noqa: SIM905
+)
+
+Link = tuple[Any, ...]  # the kind of a link ("arg" or "result"), followed by the items of its path
 
 
 @dataclass
@@ -56,6 +65,42 @@ def ops_behind_tensors(program: Program, specs: Mapping[str, TensorSpec], grad: 
         reached = (output.ops for output in outputs.values() if _top_level_argument(position) in output.sources)
         ops_by_tensor[f"grad({position})"] = set().union(*reached)
     return ops_by_tensor
+
+
+def may_return_view(statement: Statement) -> bool:
+    """Return whether the result of ``statement`` may share memory with its first argument."""
+    has_tensor_first = bool(statement.args) and isinstance(statement.args[0], dict) and any(links(statement.args[0]))
+    is_view_op = short_name(statement.op) in _VIEW_OPS and not statement.kwargs.get("copy")
+    return has_tensor_first and (is_view_op or bool(written_links(statement)))
+
+
+def written_links(statement: Statement) -> list[Link]:
+    """Return the links to the tensors that ``statement`` may write."""
+    return [(kind, *path) for kind, path in links(_written_arguments(statement))]
+
+
+def memory_owner(program: Program, link: Link) -> Link:
+    """Return the argument or the result whose memory ``link`` may view. That is ``link`` itself if it is no view."""
+    while link[0] == RESULT and may_return_view(statement := program.statements[link[1]]):
+        kind, path = next(links_of(statement))
+        link = (kind, *path)
+    return link
+
+
+def count_overlapping_writes(program: Program) -> int:
+    """Return how many calls may write memory that they also read through another view.
+
+    The result of such a call depends on the order of its reads and writes. PyTorch refuses only some of them.
+    """
+    count = 0
+    for statement in program.statements:
+        written = written_links(statement)
+        owners = {memory_owner(program, link) for link in written}
+        read = [(kind, *path) for kind, path in links_of(statement)] if written else []
+        for link in written:
+            read.remove(link)
+        count += any(memory_owner(program, link) in owners for link in read)
+    return count
 
 
 def _top_level_argument(position: str) -> str:

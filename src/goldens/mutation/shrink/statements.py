@@ -7,13 +7,15 @@ path starts with the argument's key or the statement's number, and any further i
 ``search.best`` is the smallest failing call so far. ``search.attempt`` keeps a candidate if it fails in the same way.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from goldens.arrays.content import Array
 from goldens.arrays.dtypes import name_of
+from goldens.model import dataflow
 from goldens.model.program import ARG, RESULT, Program, Statement, links, links_of
 from goldens.model.values import Json
 from goldens.mutation import constraints
@@ -35,7 +37,7 @@ def drop_statements(search: Search) -> None:
     """
     if constraints.has_own_reference(search.best) or search.best.compare or search.best.batch:
         return
-    while search.best.program and any(map(search.attempt, _shorter_programs(search, search.best.program))):
+    while search.best.program and any(map(search.attempt, _simpler_calls(search, search.best.program))):
         pass
     program = search.best.program
     if program and len(program.statements) > 1:
@@ -44,33 +46,75 @@ def drop_statements(search: Search) -> None:
         )
 
 
-def _shorter_programs(search: Search, program: Program) -> Iterator[MutableCall]:
-    """Yield simpler versions of the best call, whose op is ``program``. A single statement becomes a plain call."""
+def _simpler_calls(search: Search, program: Program) -> Iterator[MutableCall]:
+    """Yield the candidates that are smaller than ``program``, and have no more overlapping writes than it has.
+
+    Without its copy, a write may read the memory that it writes. A correct device could then fail the program too.
+    """
+    size, overlaps = _size(program), dataflow.count_overlapping_writes(program)
+    for call in _candidates(search, program):
+        new = call.program
+        if not new or (new.statements and _size(new) < size and dataflow.count_overlapping_writes(new) <= overlaps):
+            yield call
+
+
+def _size(program: Program) -> tuple[int, ...]:
+    """Return a key by which a simpler program sorts first. Each accepted candidate lowers it, so the search ends."""
+    count = len(program.statements)
+    uses = sum(kind == RESULT for statement in program.statements for kind, _ in links_of(statement))
+    return count, len(list(links(program.returns))), program.returns != {RESULT: [count - 1]}, uses
+
+
+def _candidates(search: Search, program: Program) -> Iterator[MutableCall]:
+    """Yield changed versions of the best call, whose op is ``program``. A single statement becomes a plain call.
+
+    A statement that writes in place matters even if nothing uses its result. It stays unless a candidate removes it.
+    """
     call, count = search.best, len(program.statements)
+    writes = [number for number, statement in enumerate(program.statements) if dataflow.written_links(statement)]
     if count == 1:
         yield _as_one_call(call, program.statements[0])
-    # End earlier: return the result of one statement.
-    for number in sorted({int(point) for point in np.linspace(0, count - 1, _MAX_ENDS_TRIED)} | {max(count - 2, 0)}):
-        if number < count - 1 or program.returns != {RESULT: [number]}:
-            yield _pruned(call, Program(program.statements, {RESULT: [number]}))
-    if len((pruned := _pruned(call, program)).program.statements) < count:  # type: ignore[union-attr]
-        yield pruned
+    # End earlier: return the result of one statement. First remove all the writes that this result is not made from.
+    ends = sorted({int(point) for point in np.linspace(0, count - 1, _MAX_ENDS_TRIED)} | {max(count - 2, 0)})
+    returned = list(links(program.returns))
+    if len(returned) > 1:  # one of the returned values is the most likely end
+        ends = sorted({path[0] for kind, path in returned if kind == RESULT}) + ends
+    for number in dict.fromkeys(ends):
+        shorter = Program(program.statements, {RESULT: [number]})
+        yield _pruned(call, shorter, [])
+        yield _pruned(call, shorter, [write for write in writes if write <= number])
+    # Return one value less, or make one write less.
+    for index in range(len(returned)) if 1 < len(returned) <= _MAX_ENDS_TRIED else ():
+        others = [{kind: path} for kind, path in returned[:index] + returned[index + 1 :]]
+        yield _pruned(call, Program(program.statements, others if len(others) > 1 else others[0]), writes)
+    for removed in [None, *writes]:
+        yield _pruned(call, program, [write for write in writes if write != removed])
     # Start later: compute an intermediate result on the CPU, and pass it in as a new argument.
     used_results = {
         tuple(path) for statement in program.statements for kind, path in links_of(statement) if kind == RESULT
     }
     for path in sorted(used_results, reverse=True):
-        values = search.result_of(replace(_pruned(call, Program(program.statements, {RESULT: list(path)})), grad=()))
-        if values is not None:
+        if (values := _values_of(search, program, list(path), writes)) is not None:
             key = sum(isinstance(other_key, int) for other_key in call.arguments)
             operand = Operand(name_of(values.dtype), values.shape, Layout.plain(values.ndim), values)
-            yield with_roles(
-                _pruned(call.with_changes({(key,): operand}), _with_result_replaced(program, list(path), {ARG: [key]}))
-            )
+            shorter = _with_result_replaced(program, list(path), {ARG: [key]})
+            kept = [write for write in writes if write != path[0]]
+            yield with_roles(_pruned(call.with_changes({(key,): operand}), shorter, kept))
     # Skip a statement: whatever used its result uses its first input instead.
-    for number, statement in enumerate(program.statements):
-        for kind, first_path in list(links_of(statement))[:1] if (number,) in used_results else ():
-            yield _pruned(call, _with_result_replaced(program, [number], {kind: first_path}))
+    for path in sorted(used_results | {tuple(path) for kind, path in returned if kind == RESULT}):
+        for kind, first_path in list(links_of(program.statements[path[0]]))[:1]:
+            shorter = _with_result_replaced(program, list(path), {kind: first_path})
+            yield _pruned(call, shorter, [write for write in writes if write != path[0]])
+
+
+def _values_of(search: Search, program: Program, path: list[int], writes: list[int]) -> Array | None:
+    """Return the CPU's values for the result at ``path``, or None if they cannot be recorded.
+
+    ``writes`` are the numbers of the statements that write in place. The earlier ones are run too.
+    """
+    start = Program(program.statements, {RESULT: path})
+    earlier = [write for write in writes if write < path[0]]
+    return search.result_of(replace(_pruned(search.best, start, earlier), grad=()))
 
 
 def _relinked(value: Json, relink: Relink) -> Json:
@@ -105,12 +149,13 @@ def _with_result_replaced(program: Program, result: list[int], link: Json) -> Pr
     return _program_relinked(program, lambda kind, path: link if (kind, path) == (RESULT, result) else {kind: path})
 
 
-def _pruned(call: MutableCall, program: Program) -> MutableCall:
+def _pruned(call: MutableCall, program: Program, kept: Iterable[int]) -> MutableCall:
     """Return ``call`` with ``program`` as its op, without the statements and arguments that the output does not need.
 
-    The remaining statements and positional arguments are renumbered.
+    The statements with the numbers ``kept`` stay in any case. The remaining statements and positional arguments are
+    renumbered.
     """
-    needed = {(kind, path[0]) for kind, path in links(program.returns)}
+    needed = {(kind, path[0]) for kind, path in links(program.returns)} | {(RESULT, number) for number in kept}
     for number in reversed(range(len(program.statements))):
         if (RESULT, number) in needed:
             needed |= {(kind, path[0]) for kind, path in links_of(program.statements[number])}
