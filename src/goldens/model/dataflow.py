@@ -69,7 +69,8 @@ def ops_behind_tensors(program: Program, specs: Mapping[str, TensorSpec], grad: 
 
 def may_return_view(statement: Statement) -> bool:
     """Return whether the result of ``statement`` may share memory with its first argument."""
-    has_tensor_first = bool(statement.args) and isinstance(statement.args[0], dict) and any(links(statement.args[0]))
+    first = statement.args[0] if statement.args else None
+    has_tensor_first = isinstance(first, dict) and not first.keys().isdisjoint((ARG, RESULT))
     is_view_op = short_name(statement.op) in _VIEW_OPS and not statement.kwargs.get("copy")
     return has_tensor_first and (is_view_op or bool(written_links(statement)))
 

@@ -2,6 +2,7 @@
 
 - ``ELEMENTWISE`` keep the shape. So do ``CASTS``, which change the dtype or mix two dtypes.
 - ``REDUCTIONS`` combine the elements along some axes. They include scans, sorts and pools.
+- ``SEARCHES`` are the reductions that give a position. Their result shows if a compiler reorders the loops.
 - ``CONSTANTS`` give a tensor that broadcasts with ``x``, and whose values the compiler knows.
 - ``FOLDABLE`` apply a literal to such a tensor. A compiler may do that arithmetic itself, with its own rules for
   division, signs and overflow.
@@ -16,7 +17,7 @@ from goldens.mutation.programs.builder import DEVICE, Builder, Value, as_dtype, 
 from goldens.mutation.programs.moves import MIRRORS, some_axes
 from goldens.mutation.programs.steps import Steps
 
-ELEMENTWISE, CASTS, REDUCTIONS, CONSTANTS, FOLDABLE = Steps(), Steps(), Steps(), Steps(), Steps()
+ELEMENTWISE, CASTS, REDUCTIONS, SEARCHES, CONSTANTS, FOLDABLE = Steps(), Steps(), Steps(), Steps(), Steps(), Steps()
 
 
 def partner(builder: Builder, x: Value, dtype: str = "") -> Value:
@@ -154,7 +155,8 @@ def _reduce_floats(builder: Builder, op: str, x: Value) -> Value:
     return builder.call(op, x, **_reduced_axes(builder, x), **correction)
 
 
-@REDUCTIONS.add("argmax argmin", weight=4)
+@REDUCTIONS.add("argmax argmin", weight=2)
+@SEARCHES.add("argmax argmin")
 def _locate(builder: Builder, op: str, x: Value) -> Value:
     require(x.numel > 1)
     return builder.call(op, x) if builder.chance(0.5) else builder.call(op, x, builder.axis(x), builder.chance(0.3))

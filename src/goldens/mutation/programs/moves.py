@@ -1,6 +1,6 @@
 """Steps that move elements and compute nothing. A compiler turns a chain of them into one index formula.
 
-- ``VIEWS`` give a view that can be written.
+- ``VIEWS`` give a view that can be written. ``TRANSPOSES`` are those that only reorder the axes.
 - ``MIRRORS`` keep the shape, and put the elements in other places.
 - ``COPIES`` keep the shape and the values, so a compiler may remove them.
 - ``MOVES`` has the views, the mirrors, and steps that repeat, pad and join.
@@ -9,7 +9,7 @@
 from goldens.mutation.programs.builder import Builder, Value, as_dtype, require
 from goldens.mutation.programs.steps import Steps
 
-VIEWS, MIRRORS, COPIES, _RESHAPES = Steps(), Steps(), Steps(), Steps()
+VIEWS, TRANSPOSES, MIRRORS, COPIES, _RESHAPES = Steps(), Steps(), Steps(), Steps(), Steps()
 
 
 def subscript(x: Value, axis: int, item: object) -> tuple[object, ...]:
@@ -42,11 +42,13 @@ def random_slice(builder: Builder, size: int) -> slice:
 
 
 @VIEWS.add("transpose", weight=2)
+@TRANSPOSES.add("transpose")
 def _transpose(builder: Builder, op: str, x: Value) -> Value:
     return builder.call(op, x, *two_axes(builder, x))
 
 
 @VIEWS.add("permute")
+@TRANSPOSES.add("permute")
 def _permute(builder: Builder, op: str, x: Value) -> Value:
     require(x.rank > 2)
     return builder.call(op, x, builder.random.sample(range(x.rank), x.rank))
@@ -127,7 +129,7 @@ def _clone(builder: Builder, op: str, x: Value) -> Value:
 @COPIES.add("add sub mul div pow")
 def _neutral_arithmetic(builder: Builder, op: str, x: Value) -> Value:
     is_zero = op in ("torch.add", "torch.sub")
-    if builder.chance(0.6):
+    if builder.chance(0.7):
         return builder.call(op, x, builder.pick(int, float)(not is_zero) if x.is_float else int(not is_zero))
     return builder.call(op, x, builder.call("torch.zeros_like" if is_zero else "torch.ones_like", x))
 

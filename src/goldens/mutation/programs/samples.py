@@ -13,7 +13,7 @@ from goldens.model.ops import is_function_or_program, short_name
 from goldens.mutation import constraints
 from goldens.mutation.layout import Layout
 from goldens.mutation.mutable_call import OUT, MutableCall, is_sequence
-from goldens.mutation.operand import Operand
+from goldens.mutation.operand import Operand, widened
 from goldens.mutation.programs.builder import MAX_ELEMENTS, Builder, Value
 from goldens.mutation.programs.themes import continue_from
 from goldens.mutation.roles import main_dtype, with_data_dtype, with_roles
@@ -30,8 +30,13 @@ def usable_samples(calls: Iterable[MutableCall], in_place: bool) -> list[Mutable
         if not (is_function_or_program(call.op) or call.raises or call.compare or constraints.has_own_reference(call))
         and OUT not in call.arguments
         and call.operands
-        and all(0 < operand.numel <= MAX_ELEMENTS for operand in call.operands.values())
+        and all(map(_is_small_and_finite, call.operands.values()))
     ]
+
+
+def _is_small_and_finite(operand: Operand) -> bool:
+    """Return whether ``operand`` suits a program. A NaN would spread, and hide what the later calls do."""
+    return 0 < operand.numel <= MAX_ELEMENTS and bool(np.isfinite(widened(operand.values(""))).all())
 
 
 def add_sample(builder: Builder, sample: MutableCall) -> None:

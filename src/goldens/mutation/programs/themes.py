@@ -4,12 +4,20 @@ A theme's name is a tag of the case, such as ``program:writes``.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
-from goldens.model.program import ARG
-from goldens.mutation.programs.arithmetic import CASTS, CONSTANTS, ELEMENTWISE, FOLDABLE, REDUCTIONS, reinterpret
-from goldens.mutation.programs.builder import Builder, Value, require
+from goldens.mutation.programs.arithmetic import (
+    CASTS,
+    CONSTANTS,
+    ELEMENTWISE,
+    FOLDABLE,
+    REDUCTIONS,
+    SEARCHES,
+    reinterpret,
+)
+from goldens.mutation.programs.builder import Builder, Value, as_dtype, require
 from goldens.mutation.programs.indexing import GATHERS, SCATTERS
-from goldens.mutation.programs.moves import COPIES, MIRRORS, MOVES, VIEWS
+from goldens.mutation.programs.moves import COPIES, MIRRORS, MOVES, TRANSPOSES, VIEWS
 from goldens.mutation.programs.patterns import PATTERNS
 from goldens.mutation.programs.steps import Steps
 from goldens.mutation.programs.writes import WRITES
@@ -41,15 +49,23 @@ def _aliases(builder: Builder, x: Value) -> Value:
     x = _writable(builder, x)
     if builder.chance(0.25):
         _write_through_view(builder, x)
-    source = x
-    if x.link[0] == ARG and x.dtype != "bool" and builder.chance(0.15):
-        source = reinterpret(builder, "torch.Tensor.view", x)
-    earlier = builder.pick(COPIES, COPIES, SCATTERS, SCATTERS, VIEWS, ELEMENTWISE, _READS).apply(builder, source)
+    earlier = builder.pick(COPIES, COPIES, SCATTERS, SCATTERS, VIEWS, ELEMENTWISE, _READS).apply(builder, x)
     for target in builder.pick([x], [x], [earlier], [earlier, x]):
         require(builder.can_write(target))
         _write_through_view(builder, target)
     builder.keep(x)
     return VIEWS.apply(builder, earlier) if earlier.rank and builder.chance(0.2) else earlier
+
+
+def _reinterpreted(builder: Builder, x: Value) -> Value:
+    """Read an argument through a view with another dtype, and write the argument, that view or the result."""
+    bits = reinterpret(builder, "torch.Tensor.view", x)
+    earlier = builder.pick(ELEMENTWISE, ELEMENTWISE, COPIES).apply(builder, bits)
+    # Arithmetic on the bits of a float can give any value, so only integers are written or viewed back that way.
+    for target in builder.pick([x], [earlier, x], [earlier, x], *[[bits]] * (not x.is_float)):
+        _write_through_view(builder, target)
+    can_view_back = not x.is_float and earlier.dtype == bits.dtype
+    return builder.call("torch.Tensor.view", earlier, as_dtype(x.dtype)) if can_view_back else earlier
 
 
 def _moves(builder: Builder, x: Value) -> Value:
@@ -66,7 +82,7 @@ def _indices(builder: Builder, x: Value) -> Value:
 
 def _reductions(builder: Builder, x: Value) -> Value:
     """Reduce the result of a reduction, which may first be combined with its own input."""
-    x = builder.pick(VIEWS, VIEWS, MOVES, ELEMENTWISE).apply(builder, x, builder.pick(0, 1, 1))
+    x = builder.pick(TRANSPOSES, TRANSPOSES, MOVES, ELEMENTWISE).apply(builder, x, builder.pick(0, 1, 1))
     reduced = REDUCTIONS.apply(builder, x)
     if reduced.numel == 1 or (reduced.rank == x.rank and builder.chance(0.5)):
         reduced = builder.call(builder.pick("torch.add", "torch.mul", "torch.maximum"), x, reduced)
@@ -74,7 +90,7 @@ def _reductions(builder: Builder, x: Value) -> Value:
         reduced = (VIEWS | ELEMENTWISE).apply(builder, reduced)
     if builder.chance(0.2):
         builder.keep(reduced)
-    return REDUCTIONS.apply(builder, reduced)
+    return builder.pick(REDUCTIONS, REDUCTIONS, REDUCTIONS, SEARCHES).apply(builder, reduced)
 
 
 def _ranges(builder: Builder, x: Value) -> Value:
@@ -100,17 +116,27 @@ def _patterns(builder: Builder, x: Value) -> Value:
     return _READS.apply(builder, result, builder.pick(0, 0, 1))
 
 
-# Each theme, with its share of the programs.
-_THEMES: dict[Callable[[Builder, Value], Value], int] = {
-    _writes: 4,
-    _aliases: 3,
-    _moves: 3,
-    _indices: 2,
-    _reductions: 3,
-    _ranges: 3,
-    _dtypes: 2,
-    _patterns: 4,
-}
+class _Theme(NamedTuple):
+    function: Callable[[Builder, Value], Value]
+    weight: int  # its share of the programs
+    ranks: tuple[int, ...] = ()  # for the argument that it starts from; empty for the usual ranks
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__.lstrip("_")
+
+
+_THEMES = (
+    _Theme(_writes, 4, (1, 2, 2, 2, 3)),
+    _Theme(_aliases, 4, (1, 2, 2, 2, 3)),
+    _Theme(_reinterpreted, 1, (1, 2, 2)),
+    _Theme(_moves, 3),
+    _Theme(_indices, 2),
+    _Theme(_reductions, 4, (2, 3, 3, 4)),
+    _Theme(_ranges, 4),
+    _Theme(_dtypes, 2),
+    _Theme(_patterns, 5, (2, 2, 3, 4)),
+)
 
 
 def add_themes(builder: Builder) -> list[str]:
@@ -119,16 +145,16 @@ def add_themes(builder: Builder) -> list[str]:
     Compiling has a large fixed cost, so a second theme is nearly free. It starts from the first one's result, or from
     an argument of its own. Raise ``Unfit`` if a theme cannot be completed.
     """
-    first, second = builder.random.choices(list(_THEMES), list(_THEMES.values()), k=2)
-    result = first(builder, builder.input())
+    first, second = builder.random.choices(_THEMES, [theme.weight for theme in _THEMES], k=2)
+    result = first.function(builder, builder.input(builder.shape(*first.ranks)))
     is_short = len(builder.statements) < _SECOND_THEME_BELOW
     if is_short:
         if result.numel < 4 or builder.chance(0.6):
             builder.keep(result)
-            result = builder.input()
-        result = second(builder, result)
+            result = builder.input(builder.shape(*second.ranks))
+        result = second.function(builder, result)
     builder.keep(result)
-    return list(dict.fromkeys(theme.__name__.lstrip("_") for theme in (first, second)[: 1 + is_short]))
+    return list(dict.fromkeys(theme.name for theme in (first, second)[: 1 + is_short]))
 
 
 def add_steps_around(builder: Builder, steps: Steps) -> None:
