@@ -432,8 +432,16 @@ def generate(args: Namespace) -> int:
     next.
     """
     from goldens.mutation.generate.covered import summary_lines
-    from goldens.workflows.generate import generate
+    from goldens.workflows.generate import generate, generate_programs
 
+    if args.programs is not None:
+        flags = _pick_arguments(args, "suite force selects seed imports timeout jobs")
+        with show_progress() as progress:
+            programs = generate_programs(
+                _open_store(args), args.dtype, count=args.programs, ops=args.op, progress=progress, **flags
+            )
+        _print(programs.lines(args.all))
+        return 0
     flags = _pick_arguments(args, "suite force selects without limit seed imports timeout jobs")
     with show_progress() as progress:
         generated = generate(_open_store(args), ops=args.op, dtype_names=args.dtype, progress=progress, **flags)

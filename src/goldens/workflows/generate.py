@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from random import Random
+from typing import Any
 
 import msgspec
 
@@ -23,6 +24,7 @@ from goldens.mutation.generate import origins, plans
 from goldens.mutation.generate.covered import CoverageSummary, summarize_coverage
 from goldens.mutation.generate.generator import GenerationResult, Generator
 from goldens.mutation.generate.origins import Origin
+from goldens.mutation.programs.suite import ProgramSuite, write_programs
 from goldens.mutation.suite_text import case_as_toml, suite_text
 from goldens.mutation.validator import Validator
 from goldens.store.store import Store
@@ -122,6 +124,20 @@ def generate(
             text = suite_text(f"Generated with seed {seed}", tables.values(), code)
             write_suite(writer, generated.file, text)
     return generated
+
+
+def generate_programs(
+    store: Store, dtype_names: list[str], imports: Sequence[str], timeout: float, jobs: int | None, **options: Any
+) -> ProgramSuite:
+    """Generate a suite of programs. ``write_programs`` describes ``options``, and ``generate`` the other arguments."""
+    check_jobs(jobs)
+    wanted_dtypes = list(dict.fromkeys(dtypes.canonical(name) for names in dtype_names for name in names.split(",")))
+    setup = Setup(imports=tuple(imports), variables=_reproducible_kernel_variables(), memory_bytes=_WORKER_BYTES)
+    with (
+        Writer(store) as writer,
+        WorkerClients(setup, check_timeout(timeout), jobs or capacity.default_jobs(setup, 1, _CASE_BYTES)) as clients,
+    ):
+        return write_programs(writer, clients, dtypes=wanted_dtypes, **options)
 
 
 def _reproducible_kernel_variables() -> dict[str, str]:

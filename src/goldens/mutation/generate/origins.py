@@ -133,7 +133,7 @@ def _origins_from_cases(
         for case in selection.pick(suite.cases):
             if GENERATED_TAG in case.tags and not uses_generated:
                 continue
-            if case.op != UNUSABLE_OP and (not patterns or any(_matches_op(pattern, case.op) for pattern in patterns)):
+            if case.op != UNUSABLE_OP and (not patterns or any(matches_op(pattern, case.op) for pattern in patterns)):
                 by_op[case.op].append(case)
                 code |= {case.op: suite.source} if case.uses_code else {}
     return [
@@ -153,7 +153,7 @@ def _label(op: str) -> str:
     return op.replace(":", ".").removeprefix("torch.")
 
 
-def _matches_op(pattern: str, op: str) -> bool:
+def matches_op(pattern: str, op: str) -> bool:
     """Return whether the wildcard ``pattern`` matches ``op`` by its full name, a shorter name or an alias."""
     names = (op, op.removeprefix("torch."), short_name(op))
     return any(map(compile_wildcard(pattern).fullmatch, names)) or (
