@@ -21,6 +21,7 @@ _DOCUMENTED_RANGES: dict[str, tuple[float, float, tuple[float, ...]]] = {
     "label_smoothing": (0, 1, (0.1, 0.2)),
     "momentum|dampening": (0, 1, (0.9, 0.1)),
     "beta1|beta2": (0, 0.9999, (0.9, 0.999, 0.95)),
+    "scale": (1e-12, 1e12, (0.125,)),
     "eps|epsilon": (0, 10, (1e-5, 1e-6, 1e-8, 1e-3)),
     "lr|lr_decay|weight_decay": (0, 10, (0.01, 0.1, 0.001)),
 }

@@ -196,10 +196,12 @@ def test_ops_are_found_by_their_schemas(pattern, names):
         (case_of("F.gelu", tensor([40], uniform=[1, 2], put=[[3, float("inf")]])), rejections.KERNELS_DIFFER),
         (case_of("torch.sqrt", tensor([40], uniform=[1, 2], put=[[3, 0]]), grad=True), rejections.UNDEFINED),
         (case_of("torch.sqrt", tensor([40], uniform=[1, 2], put=[[3, 0]])), ""),
+        (case_of(ATTENTION.op, tensor([3, 8]), tensor([6, 8]), tensor([7, 8]), {"none": True}, 0.5), "random"),
     ],
 )
 def test_a_result_that_right_kernels_need_not_share_is_no_case(case, kind):
-    assert validator().validate(mutable_call_of(case, None))[0].kind == kind
+    call = mutable_call_of(case, None)
+    assert (validator().dry_run(call).kind or validator().validate(call)[0].kind) == kind
 
 
 def test_a_call_on_which_the_plain_kernels_give_another_result_is_no_case():

@@ -195,14 +195,16 @@ def _run_once(
         them either.
     """
     placed = calls.place(call.tensors(), inputs, Cpu(0))
-    torch.default_generator.manual_seed(0)
+    generator_state = torch.default_generator.manual_seed(0).get_state()
     try:
         with plain_kernels.checked_attention():
             leaves = calls.invoke(replace(under_test, compare=None), call, placed)
         if under_test.compare:
             calls.invoke(under_test, call, calls.place(call.tensors(), inputs, Cpu(0)))
     except Exception as error:
-        raise Unrecordable(rejections.RAISES_ON_CPU, describe_exception(error, 200)) from None
+        # A call that draws before it raises cannot be one that must raise, since a replay would see a side effect.
+        kind = rejections.RAISES_ON_CPU if generator_state.equal(torch.get_rng_state()) else "random"
+        raise Unrecordable(kind, describe_exception(error, 200)) from None
     tensors = [leaf for name, leaf in leaves.items() if isinstance(leaf, torch.Tensor) and not calls.is_gradient(name)]
     results = [(dtype_name(tensor.dtype), tuple(tensor.shape)) for tensor in tensors]
     digests = [fast_digest(to_array(tensor)) for tensor in tensors if _is_small(tensor)]
