@@ -33,7 +33,7 @@ from tools.support import SCALAR_KERNELS, goldens, print_alarms, replay
 SUITE = "programs"
 MAX_ALARM_SHARE = 0.005
 MIN_SILENT = 5
-SECONDS_PER_PROGRAM = 6  # a high estimate. The CPU time is checked between replays, so it sets the size of each.
+SECONDS_PER_PROGRAM = 5  # a high estimate. The CPU time is checked between replays, so it sets the size of each.
 
 
 def children_cpu_seconds():
@@ -45,8 +45,10 @@ def children_cpu_seconds():
 def as_python(store, call):
     """Return the program of ``call`` as a Python function, and a function that makes new copies of its arguments."""
     names = {"torch": torch, "DEVICE": "cpu", "inf": math.inf, "nan": math.nan}
-    exec("\n".join(program_lines(call.programs[call.op], "program")), names)
     specs = call.tensors()
+    # Dynamo orders a graph's inputs by first use, and some bugs depend on that order. In replay it is the case's order.
+    heading, *body = program_lines(call.programs[call.op], "program")
+    exec("\n".join([heading, "    for tensor in args: tensor.dim()", *body]), names)
     inputs = InputCache().build(call, specs, lambda digest: read_input(store.files.blob(input_file(digest)), digest))
     return names["program"], lambda: list(calls.place(specs, inputs, Cpu(0)).tensors.values())
 
@@ -116,6 +118,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--mode", choices=("compiled", "dynamic"), default="compiled")
     parser.add_argument("--cpu-minutes", type=float, default=30)
+    parser.add_argument("--jobs", type=int, default=1, help="the number of workers that compile")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="leave the store and the runs in this new folder")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -132,7 +135,7 @@ def main():
 
         names, compiled = sorted(result["case"] for result in found), []
         start = children_cpu_seconds() - preparing
-        flags = "--device=cpu", f"--mode={options.mode}", "-j1", f"--compile-cache={folder / 'cache'}"
+        flags = "--device=cpu", f"--mode={options.mode}", f"-j{options.jobs}", f"--compile-cache={folder / 'cache'}"
         deadline = start + 60 * options.cpu_minutes
         while batch := names[len(compiled) :][: max(0, int(deadline - children_cpu_seconds()) // SECONDS_PER_PROGRAM)]:
             compiled += replay(store, folder / f"inductor.{len(compiled):04}.jsonl", *flags, *batch)

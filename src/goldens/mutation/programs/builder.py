@@ -127,7 +127,10 @@ class Builder:
         return str(self.pick(*filter(dtypes.is_inexact, self.dtypes)))
 
     def number(self, dtype: str) -> bool | int | float:
-        """Return a small literal that ``dtype`` can hold."""
+        """Return a small literal that ``dtype`` can hold.
+
+        No step uses a literal that half precision must round, such as 0.1. A correct compiler may skip that rounding.
+        """
         if dtype == "bool":
             return self.chance(0.5)
         if dtypes.is_inexact(dtype) and self.chance(0.6):

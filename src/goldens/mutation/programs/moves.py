@@ -140,8 +140,9 @@ def _neutral_move(builder: Builder, op: str, x: Value) -> Value:
         return builder.call(op, [x], builder.axis(x))
     if op == "torch.Tensor.to":
         return builder.call(op, x, as_dtype(x.dtype), copy=True)
-    neutral = {"torch.Tensor.repeat": [[1] * x.rank], "torch.roll": [0, -1], "torch.nn.functional.pad": [[0, 0]]}
-    return builder.call(op, x, *neutral[op])
+    if op == "torch.roll":
+        return builder.call(op, x, 0, -1)
+    return builder.call(op, x, [1] * x.rank if op == "torch.Tensor.repeat" else [0, 0])
 
 
 @_RESHAPES.add("reshape", weight=2)

@@ -120,7 +120,7 @@ def _activate_joined(builder: Builder, op: str, x: Value) -> Value:
 def _filled(builder: Builder, x: Value) -> Value:
     """Return a tensor with the shape of ``x`` and one literal value, which its dtype may have to round."""
     dtype = builder.pick(x.dtype, *builder.dtypes)
-    value = builder.pick(1, 2, 0.5, 2.5, 0.1, True)
+    value = builder.pick(1, 2, 0.5, 2.5, 0.375, True)
     return builder.call("torch.full", list(x.shape), value, dtype=as_dtype(dtype), device=DEVICE)
 
 
@@ -136,7 +136,7 @@ def _one_hot(builder: Builder, op: str, x: Value) -> Value:
     shape = resized(x, axis, 1)
     labels = builder.literal([builder.random.randrange(x.shape[axis]) for _ in range(math.prod(shape))], "int64")
     index = builder.call("torch.reshape", labels, shape)
-    marked = builder.call("torch.scatter", _filled(builder, x), axis, index, builder.pick(3, 0.7, 0))
+    marked = builder.call("torch.scatter", _filled(builder, x), axis, index, builder.pick(3, 0.75, 0))
     return builder.call("torch.mul", marked, x)
 
 
