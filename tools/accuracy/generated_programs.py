@@ -25,6 +25,7 @@ from goldens.execution.calling import calls
 from goldens.execution.devices.cpu import Cpu
 from goldens.model.call_text import program_lines
 from goldens.model.inputs import InputCache
+from goldens.repro.script import FIX_INPUT_ORDER
 from goldens.store.golden_file import read_input
 from goldens.store.store import Store, input_file
 from goldens.suites.catalog import load_suite, suite_files
@@ -46,9 +47,8 @@ def as_python(store, call):
     """Return the program of ``call`` as a Python function, and a function that makes new copies of its arguments."""
     names = {"torch": torch, "DEVICE": "cpu", "inf": math.inf, "nan": math.nan}
     specs = call.tensors()
-    # Dynamo orders a graph's inputs by first use, and some bugs depend on that order. In replay it is the case's order.
     heading, *body = program_lines(call.programs[call.op], "program")
-    exec("\n".join([heading, "    for tensor in args: tensor.dim()", *body]), names)
+    exec("\n".join([heading, *FIX_INPUT_ORDER, *body]), names)
     inputs = InputCache().build(call, specs, lambda digest: read_input(store.files.blob(input_file(digest)), digest))
     return names["program"], lambda: list(calls.place(specs, inputs, Cpu(0)).tensors.values())
 

@@ -12,6 +12,12 @@ from goldens.model.program import Program
 
 # These ops are properties of a tensor, so they cannot be called directly.
 _PROPERTIES = tuple(f"torch.Tensor.{name}" for name in ("T", "mT", "H", "mH", "real", "imag"))
+# The first lines of a program's function. Some compiler bugs depend on the order of a graph's inputs.
+FIX_INPUT_ORDER = (
+    "    for argument in (*args, *kwargs.values()):",
+    "        torch.is_tensor(argument)  # a graph's inputs are in the order of first use; "
+    "this gives the replay's order",
+)
 _HEAD = '''\
 """Makes one call and checks it against a result recorded on a CPU.
 
@@ -61,10 +67,11 @@ def program_op_lines(program: Program, kernels: Mapping[str, str]) -> list[str]:
             return f"{kernel_variables[op]}.function"
         return f"({operator_text(op)})" if op in _PROPERTIES else operator_text(op)
 
+    heading, *body = program_lines(program, "program", operator)
     return [
         _require([op for op in program.ops() if op not in kernels]),
         *(f"{kernel_variables[op]} = repro.user_function({function!r})" for op, function in kernels.items()),
-        *("", "", *program_lines(program, "program", operator), "", ""),
+        *("", "", heading, *FIX_INPUT_ORDER, *body, "", ""),
         f"op = repro.with_kernels(program, [{', '.join(kernel_variables.values())}])",
     ]
 

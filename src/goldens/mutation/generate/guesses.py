@@ -154,13 +154,23 @@ class _Guess:
 
     def _tensors(self, parameter: Parameter) -> Any:
         """Return a tensor for ``parameter``, or a list of tensors, which is sometimes empty."""
-        shape, self._tensors_made = self._shape, self._tensors_made + 1
+        shape: Shape = self._shape
+        self._tensors_made += 1
         if self._tensors_made > 1 and parameter.is_list and self._random.random() < _CHANCE_OF_EMPTY_LIST:
             return []
         if parameter.is_list:
             return [self._tensor(parameter, item_shape) for item_shape in (shape, _SECOND_ITEM_SHAPE)]
         if self._tensors_made > 1 and (not self._is_plain or _INDICES.fullmatch(parameter.name)):
-            related = (shape, shape[-1:], shape[:1], shape[1:2], shape[:-1], (*shape[:-1], 1), (), (shape[-1], 5))
+            related: tuple[Shape, ...] = (
+                shape,
+                shape[-1:],
+                shape[:1],
+                shape[1:2],
+                shape[:-1],
+                (*shape[:-1], 1),
+                (),
+                (shape[-1], 5),
+            )
             shape = self._random.choice((*related, (5, shape[-1]), shape, shape[-1:]))
         return self._tensor(parameter, shape)
 

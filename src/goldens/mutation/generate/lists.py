@@ -13,7 +13,7 @@ from typing import Any
 from goldens.arrays.dtypes import is_inexact
 from goldens.mutation import constraints, ranks
 from goldens.mutation.generate.variation import Context, Variation
-from goldens.mutation.mutable_call import OUT, Key, MutableCall, is_sequence, position_of
+from goldens.mutation.mutable_call import OUT, Key, MutableCall, Place, is_sequence, position_of
 from goldens.mutation.operand import Operand, Recipe
 
 Column = dict[Key, Any]  # one item of each list
@@ -94,7 +94,9 @@ def _with_length(
     columns = [*columns[:length], *(change(template, length - 1 - index) for index in added)]
     with_gradients = [key for key in template if position_of((key, copied)) in call.grad]
     grad = (*call.grad, *(position_of((key, index)) for key in with_gradients for index in added))
-    changes = {(key,): type(call.arguments[key])(column[key] for column in columns) for key in template}
+    changes: dict[Place, Any] = {
+        (key,): type(call.arguments[key])(column[key] for column in columns) for key in template
+    }
     return replace(call.with_changes(changes), grad=grad)
 
 

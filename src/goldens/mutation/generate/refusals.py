@@ -89,7 +89,7 @@ def _value_variations(call: MutableCall, place: Place, sizes: list[int]) -> Iter
     """Yield changes of the last element of the input at ``place``. ``sizes`` are the bounds that an index may have."""
     operand = call.inputs[place]
     if dtypes.is_inexact(operand.dtype):
-        wrong = [("value out of range", value) for value in (-1.0, 2.0)]  # for a probability
+        wrong: list[tuple[str, float]] = [("value out of range", value) for value in (-1.0, 2.0)]  # for a probability
     else:
         wrong = [("index just too high", size) for size in sizes if size > operand.value_range[1]][:1]
         wrong += [("index too high", size + step) for size in sizes[-1:] for step in (0, _FAR_PAST)]
