@@ -270,6 +270,8 @@ def test_adopt_force_keeps_a_suite_that_would_lose_cases(small):
         small.write("tests/test_b.py", test.format(*parts))
         assert "absent_module" in small.run(*adopt, code=2).text
         assert (small.store / "cases/adopted.toml").read_bytes() == before
+    for _ in range(2):  # a suite that was made with a stub can be made again with it
+        small.run("adopt", "tests", "--suite=stubbed", "--force", "-j1")
 
 
 def test_prune_keeps_an_expected_failure_whose_bug_may_still_be_there(small):

@@ -6,6 +6,7 @@ writes the suite. A file's *label* is the short name with which the names of its
 """
 
 import os
+import re
 import signal
 import subprocess
 import tempfile
@@ -34,6 +35,7 @@ _TEST_FILE_PATTERNS = ("test_*.py", "*_test.py")
 _MIN_BYTES_PER_FILE = 4 << 30
 _SHARE_OF_FREE_MEMORY = 0.5  # for all test files together, so that the machine keeps enough memory to work
 _POLL_SECONDS = 0.2
+_STUBS_IN_HEADING = ", with stubs for "  # the first line of a suite lists the packages that could not be imported
 # The kinds of reason that mean that a test did not run to its end.
 _UNFINISHED_KINDS = ("cannot be loaded", "stops early", "not reached", "too slow", "too large", "dies", MISSING_PACKAGE)
 
@@ -82,12 +84,16 @@ def adopt(
         ]
         if collected.file.exists():
             _check_nothing_is_lost(store, suite, dict(zip(_labels(files), folders)))
-        store_collected(writer, collected, folders, f"Adopted from {len(files):,} test files", keeps_repeats=True)
+        stubs = " ".join(sorted({name for test in tests for name in test.stubs}))
+        origin = f"Adopted from {len(files):,} test files" + f"{_STUBS_IN_HEADING}{stubs}" * bool(stubs)
+        store_collected(writer, collected, folders, origin, keeps_repeats=True)
     return collected, tests
 
 
 def _check_nothing_is_lost(store: Store, suite: str, folders: Mapping[str, Path]) -> None:
     """Raise if a test gives fewer cases than the existing ``suite`` has for it, and did not run to its end.
+
+    Also raise if a test that has cases there now needs a stub for a package which could be imported before.
 
     ``folders`` has the temporary folder of each test file, by the file's label.
     """
@@ -95,13 +101,17 @@ def _check_nothing_is_lost(store: Store, suite: str, folders: Mapping[str, Path]
         cases = load_suite(store, suite, suite_files(store)[suite]).cases
     except GoldensError:
         return  # the file is damaged
+    heading = (store.files.read(suite_files(store)[suite]) or b"").partition(b"\n")[0].decode(errors="replace")
+    old_stubs = set(re.findall(r"\w+", heading.partition(_STUBS_IN_HEADING)[2]))
     # A case's name is SUITE/FILE::TEST.SUFFIX. Count the existing cases of each test, and then of each whole file.
     old_counts = Counter(case.name.partition("/")[2].rpartition(".")[0] for case in cases)
     old_counts.update(test.partition("::")[0] for test in list(old_counts.elements()))
     for label, folder in folders.items():
         for summary in summarize_tests(label, read_items(folder)):
             reasons = [f"{kind}: {reason}" for kind, reason in summary.reasons() if kind in _UNFINISHED_KINDS]
-            if reasons and summary.cases < old_counts[summary.test]:
+            reasons = reasons if summary.cases < old_counts[summary.test] else []
+            reasons += [f"{name}: {reason}" for name, reason in summary.stubs.items() if name not in old_stubs]
+            if reasons and old_counts[summary.test]:
                 raise GoldensError(
                     f"{summary.test} would lose cases ({reasons[0]}), so the suite {suite} stays as it was; "
                     "mend that, leave the file out, or name a new suite"
