@@ -81,8 +81,10 @@ def test_its_cases_catch_reported_bugs_and_the_summary_names_the_trigger(generat
 
 
 def test_calls_that_must_raise_are_a_known_skip_in_compiled_mode(generated):
-    done = generated.replay("g/addmm.*", "--tag=eager-only", mode="eager,compiled")
-    assert set(done.statuses("eager").values()) == {"pass"} and set(done.statuses("compiled").values()) == {"skip"}
+    raising = list(generated.listed("g/addmm.*", "--tag=eager-only"))
+    done = generated.replay(*raising, "g/searchsorted.000", "--backend=aot_eager", mode="eager,compiled")
+    assert set(done.statuses("eager").values()) == {"pass"} and raising
+    assert Counter(done.statuses("compiled").values()) == {"skip": len(raising), "pass": 1}
 
 
 def test_an_extensions_op_needs_only_its_name_however_slowly_opinfo_loads(empty):
@@ -154,8 +156,9 @@ def test_only_what_a_reference_follows_is_varied(empty):
     flags = [f"--impl=torch_npu.npu_{name}={kernels}:{name}" for name in ("scaled", "doubled")]
     assert set(empty.replay("g", *flags).statuses().values()) == {"pass"}
     assert {"size", "values", "layout"} <= {tag.partition(":")[0] for tag in tags(empty, "g/*scaled*")}
-    marks = "generated", "skip-if-blind", "neighbour", "size"
-    assert {tag.partition(":")[0] for tag in tags(empty, "g/*doubled*")} == {*marks, "dtype", "layout", "args[0]"}
+    marks = {"generated", "skip-if-blind", "neighbour", "size:moderate", "size:few-rows"}
+    varied = {tag.partition(":")[0] for tag in tags(empty, "g/*doubled*").keys() - marks}
+    assert varied - {"neighbour"} == {"dtype", "layout", "args[0]"}
 
 
 @pytest.mark.parametrize(
