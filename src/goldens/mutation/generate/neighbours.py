@@ -26,7 +26,17 @@ _UNUSED_FAMILIES = (
     "broadcast",
     "passed twice",
 )
+_FIRST_SIZES = (6, 30)
 _ARGUMENT_WEIGHT, _NEARBY_WEIGHT, _STRIDE_WEIGHT, _OTHER_WEIGHT = 3.0, 1.5, 1.5, 0.4
+
+
+def unused_size_variations(call: MutableCall, context: Context) -> Iterator[Variation]:
+    """Yield variations that give one axis a random short size, so that a chain starts from a new call."""
+    for group in context.seed.groups:
+        size = context.random.randrange(*_FIRST_SIZES)
+        yield Variation(
+            "size", "short", str(size), axes.label_of(call, group), partial(axes.resized, call, group, size)
+        )
 
 
 def neighbour_variations(call: MutableCall, context: Context) -> Iterator[Variation]:

@@ -16,6 +16,7 @@ from goldens.mutation.generate import (
     layouts,
     lists,
     model_sizes,
+    neighbours,
     sizes,
     values,
 )
@@ -173,7 +174,14 @@ OCCASIONAL = (
     Plan(ERRORS, (_MODERATE_SIZES, _FEW_ARGUMENTS, Stage(forms.in_place_variations, 0.15)), first=16, period=25),
     Plan(
         NEIGHBOURS,
-        (_MODERATE_SIZES, _FEW_ARGUMENTS, *_GRADIENTS[:2], _MARKERS, _SPREAD_INDICES),
+        (
+            _MODERATE_SIZES,
+            Stage(neighbours.unused_size_variations, 1.0),
+            _FEW_ARGUMENTS,
+            *_GRADIENTS[:2],
+            _MARKERS,
+            _SPREAD_INDICES,
+        ),
         first=24,
         period=80,
         dtypes=dtypes.MODEL_DTYPES,
