@@ -301,7 +301,7 @@ def test_generate_avoids_calls_that_depend_on_one_cpu_kernel(empty):
         "-j2",
     )
     assert "depends on where a kernel's values overflow" in empty.run("generate", "--suite=b", *flags).out
-    axes = {tag.partition(":")[0] for tag in tags(empty, "b/native_batch_norm.*") if ".shape[" in tag}
+    axes = {tag.partition(":")[0] for tag in tags(empty, "b/native_batch_norm.*") if ".shape[" in tag.partition(":")[0]}
     assert axes == {"args[0].shape[0]", "args[0].shape[-1]"}
     assert not tags(empty, "b/*conv1d.*")["dtype:mixed-with-float"]
 

@@ -214,3 +214,8 @@ def overload_schemas(name: str) -> list[Any]:
 def _is_dispatched(schema: Any) -> bool:
     """Return whether ``schema`` is a dispatcher op. TorchScript has ops of the same names for numbers and lists."""
     return torch._C._dispatch_has_kernel(schema.name + f".{schema.overload_name}" * bool(schema.overload_name))
+
+
+def set_onednn_enabled(is_enabled: bool) -> None:
+    """Turn oneDNN's kernels on or off. torch's public flag cannot be set once its test utilities are imported."""
+    torch._C._set_mkldnn_enabled(is_enabled)

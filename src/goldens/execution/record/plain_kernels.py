@@ -16,6 +16,7 @@ from goldens.arrays import dtypes
 from goldens.compare.call import Golden, Observed, base_name, judge_tensors, normalize_bool_bytes
 from goldens.compare.rules import ComparisonOptions
 from goldens.errors import Unrecordable
+from goldens.execution.base import internals
 from goldens.model import rejections
 from goldens.model.inputs import Input
 from goldens.model.tasks import ArrayBytes
@@ -29,12 +30,13 @@ def checked_attention() -> AbstractContextManager[None]:
 @contextmanager
 def in_use() -> Iterator[None]:
     """Turn off oneDNN and fused attention during a ``with`` block."""
-    before, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    was_enabled = bool(torch.backends.mkldnn.enabled)
+    internals.set_onednn_enabled(False)
     try:
         with checked_attention():
             yield
     finally:
-        torch.backends.mkldnn.enabled = before
+        internals.set_onednn_enabled(was_enabled)
 
 
 def as_message(observed: Observed) -> dict[str, ArrayBytes]:
