@@ -91,7 +91,8 @@ def _value_variations(call: MutableCall, place: Place, sizes: list[int]) -> Iter
     if dtypes.is_inexact(operand.dtype):
         wrong: list[tuple[str, float]] = [("value out of range", value) for value in (-1.0, 2.0)]  # for a probability
     else:
-        wrong = [("index just too high", size) for size in sizes if size > operand.value_range[1]][:1]
+        above_the_values = [size for size in sizes if size > operand.value_range[1]]
+        wrong = [("index just too high", size) for size in above_the_values[:1]]
         wrong += [("index too high", size + step) for size in sizes[-1:] for step in (0, _FAR_PAST)]
         wrong += [("index too low", value) for value in (-1, -max([0, *sizes]) - 1)]
         wrong = [(family, value) for family, value in wrong if value in dtypes.integer_range(operand.dtype)]
