@@ -24,6 +24,7 @@ DTYPES = {
     "argsort": "float32,float16,int8,uint8,int32,int64",
     "fill_": "float32,float16,int8,uint8,int32,int64,bool",
 }
+WITHOUT = "--without=gradients,model-sizes,far-offsets,errors,neighbours"  # the suite is of small, plain calls
 FIRST_CASES, CASES_PER_BUG = 60, 3
 MAX_GOLDEN_BYTES = 32_000
 HEADING = "# Generated cases, chosen by tools/ship_generated.py.\n\n"
@@ -32,7 +33,7 @@ HEADING = "# Generated cases, chosen by tools/ship_generated.py.\n\n"
 def chosen_tables(store, op):
     """Generate cases for ``op`` in the new ``store``, and return the TOML text of each case to ship."""
     goldens("init", "--empty", "--store", store)
-    goldens("generate", "--store", store, f"--suite={SUITE}", f"--op={op}", f"--dtype={DTYPES[op]}")
+    goldens("generate", "--store", store, f"--suite={SUITE}", f"--op={op}", f"--dtype={DTYPES[op]}", WITHOUT)
     goldens("record", "--store", store)
     cases = listed(store)
     texts = (store / f"cases/{SUITE}.toml").read_text().split("[[case]]")[1:]

@@ -18,8 +18,16 @@ from pathlib import Path
 from tools.support import ROOT, exit_status, goldens, print_table, replay
 
 MAIN_FILE = ROOT / "tests/inputs/kernel_bugs.py"
-FILES = [MAIN_FILE, ROOT / "tools/kernels/more_kernel_bugs.py", ROOT / "tools/kernels/further_kernel_bugs.py"]
-MIN_SHARE_OF_MAIN, MIN_SHARE_OF_OTHERS = 23 / 24, 21 / 24  # of the bugs in a file that must be caught
+# For each file, the share of its bugs that must be caught. For the last two, that is their count at first sight.
+MIN_SHARES = {
+    MAIN_FILE: 23 / 24,
+    ROOT / "tools/kernels/more_kernel_bugs.py": 21 / 24,
+    ROOT / "tools/kernels/further_kernel_bugs.py": 21 / 24,
+    ROOT / "tools/kernels/reported_bugs_1.py": 9 / 10,
+    ROOT / "tools/kernels/reported_bugs_2.py": 6 / 10,
+    ROOT / "tools/kernels/reported_bugs_3.py": 5 / 10,
+}
+MIN_SHARE_OF_OTHERS = 21 / 24
 MAX_SHRINK_SECONDS = 60
 
 
@@ -67,7 +75,7 @@ def check_file(file, folder, options):
     print_table(["Bug", "Cases", "Fail", "Error", "First", "Shrunk", "Seconds"], rows)
     caught = sum(row[2] > 0 for row in rows)
     print(f"{file.name}: {caught} of {len(bugs)} caught\n", flush=True)
-    min_share = MIN_SHARE_OF_MAIN if file == MAIN_FILE else MIN_SHARE_OF_OTHERS
+    min_share = MIN_SHARES.get(file, MIN_SHARE_OF_OTHERS)
     missed = [
         f"shrinking {kernel} took {seconds} s, not under {MAX_SHRINK_SECONDS}"
         for kernel, *_, seconds in rows
@@ -78,7 +86,9 @@ def check_file(file, folder, options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, default=FILES, help="of emulations, each with a list BUGS")
+    parser.add_argument(
+        "files", nargs="*", type=Path, default=list(MIN_SHARES), help="of emulations, each with a list BUGS"
+    )
     parser.add_argument("--bug", action="append", metavar="KERNEL", help="only this one (repeatable)")
     parser.add_argument("--shrink", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
