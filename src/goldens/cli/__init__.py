@@ -1,6 +1,6 @@
 """The entry point of the `goldens` command.
 
-parser.py defines the commands and their flags, commands.py runs each command and prints its result, and progress.py
+parser.py defines the commands and their flags, commands/ runs each command and prints its result, and progress.py
 shows progress. This module turns exceptions into messages and exit statuses.
 """
 

@@ -1,6 +1,6 @@
 """Defines every command and flag of `goldens`, and the text of `goldens --help`.
 
-To add a command, write its function in commands.py, list its arguments in ``_COMMANDS``, and put its name in one of the
+To add a command, write its function in commands/, list its arguments in ``_COMMANDS``, and put its name in one of the
 ``GROUPS``. Never remove or rename a command or flag that has been released.
 """
 
@@ -8,7 +8,7 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
-from goldens.cli import commands
+from goldens.cli.commands import cases, runs, stores
 from goldens.engine import options
 from goldens.errors import GoldensError, suggestion_for
 from goldens.report.files import FORMATS
@@ -190,8 +190,8 @@ _OP = _repeated("--op", "NAME", "take only this op; * is a wildcard")
 
 # Each command's function, and its arguments in the order of its help.
 _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
-    commands.init: (*_STORE, _switch("--empty", "create the store with no suites")),
-    commands.record: (
+    stores.init: (*_STORE, _switch("--empty", "create the store with no suites")),
+    stores.record: (
         *(*_SELECT, *_STORE),
         _switch("--refresh", "also recompute the existing goldens, and report any that changed"),
         _switch("--accept", "replace a golden even if its result has changed"),
@@ -199,7 +199,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _number("--timeout", "SECONDS", options.RECORD_TIMEOUT, "the time limit for each case"),
         *(_IMPORT, _JOBS, _RAY, _ALL),
     ),
-    commands.replay: (
+    runs.replay: (
         *(*_SELECT, *_STORE, _DEVICE),
         _repeated("--mode", "MODES", "eager, compiled or dynamic, joined by commas; default eager,compiled"),
         _BACKEND,
@@ -223,13 +223,13 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         ),
         *(_JOBS, _RAY, _ALL),
     ),
-    commands.list_cases: (*_SELECT, *_STORE, _JSON),
-    commands.show: (
+    stores.list_cases: (*_SELECT, *_STORE, _JSON),
+    stores.show: (
         *(_CASE, *_STORE),
         _flag("--index", metavar="I,J,...", help="show the error bound of this element, such as 2,40 or '[2, 40]'"),
     ),
-    commands.verify: _STORE,
-    commands.diff: (
+    stores.verify: _STORE,
+    runs.diff: (
         _flag(
             "sides",
             nargs="+",
@@ -239,26 +239,27 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _switch("--fail-slower", "exit 1 if a kernel is slower, and 2 if no times can be compared"),
         *(*_STORE, _JSON, *_REPORTS, _ALL),
     ),
-    commands.report: (_RUN_FILES, *_REPORTS, _ALL),
-    commands.history: (
+    runs.report: (_RUN_FILES, _switch("--json", "print one line of JSON for each likely cause"), *_REPORTS, _ALL),
+    runs.history: (
         _flag("runs", nargs="+", metavar="RUN", help="run files, oldest first, or a folder of them"),
         _flag("--html", metavar="FILE", help="write an HTML page that shows each case in each run"),
         *(_JSON, _ALL),
     ),
-    commands.excuse: (
+    runs.excuse: (
         *(_RUN_FILES, *_STORE),
         _flag("--reason", metavar="TEXT", help="why the team accepts these failures"),
+        _repeated("--cause", "ID", "excuse only the failures of this cause, which `report` shows", dest="causes"),
         _switch("--prune", "remove the rules that `excuse` added earlier and that no longer apply"),
         _switch("--dry-run", "only show what would change"),
         _ALL,
     ),
-    commands.repro: (
+    runs.repro: (
         *(_CASE, *_STORE),
         _flag("-o", "--out", metavar="DIR", help="the folder to write (default repro-HASH)"),
         *_RUN_SETTINGS,
         _flag("--mode", help="eager (default), compiled or dynamic"),
     ),
-    commands.pack: (
+    stores.pack: (
         *(*_SELECT, *_STORE),
         _flag("-o", "--out", required=True, metavar="FILE", help="the bundle to write"),
         _flag(
@@ -267,13 +268,13 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
             help="write a smaller update, with only what the earlier bundle or update OLD does not have",
         ),
     ),
-    commands.doctor: (_DEVICE, _BACKEND, _IMPORT),
-    commands.baselines: (
+    runs.doctor: (_DEVICE, _BACKEND, _IMPORT),
+    stores.baselines: (
         *_STORE,
         _flag("--remove", metavar="NAME", help="remove this baseline; `goldens gc` then deletes its unused goldens"),
     ),
-    commands.gc: (*_STORE, _switch("--dry-run", "only show what would be deleted")),
-    commands.capture: (
+    stores.gc: (*_STORE, _switch("--dry-run", "only show what would be deleted")),
+    cases.capture: (
         *(*_STORE, *_NEW_SUITE, _OP),
         _flag("--dump", metavar="PATH", help="take every call in this folder from msprobe, in place of a script"),
         _flag(
@@ -311,14 +312,14 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
             help="the script to run; for a module, write -- -m MODULE [ARGS]",
         ),
     ),
-    commands.opinfo: (
+    cases.opinfo: (
         *(*_STORE, *_NEW_SUITE, _OP),
         _repeated("--dtype", "NAME", "make cases of this dtype; default float32"),
         _switch("--grad", "also check gradients, for the ops that have them"),
         _flag("--limit", type=int, metavar="N", help="the most cases for each op and dtype (default: no limit)"),
         *(_JOBS, _ALL),
     ),
-    commands.adopt: (
+    cases.adopt: (
         _flag("paths", nargs="+", metavar="PATH", help="test files, or folders of them"),
         *(*_STORE, *_NEW_SUITE),
         _switch("--json", "print one line of JSON for each test"),
@@ -326,7 +327,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _number("--limit", "N", options.ADOPT_LIMIT, "the most parameter sets to run for each pytest test"),
         *(_JOBS, _ALL),
     ),
-    commands.generate: (
+    cases.generate: (
         *(*_STORE, *_NEW_SUITE, _OP),
         _repeated("--from", "SELECT", "vary these cases of the store, instead of OpInfo's samples", dest="selects"),
         _repeated("--dtype", "NAME", "make cases of this dtype; default: every dtype that the op takes"),
@@ -337,7 +338,7 @@ _COMMANDS: dict[Callable[[argparse.Namespace], int], tuple[Argument, ...]] = {
         _number("--timeout", "SECONDS", options.GENERATE_TIMEOUT, "the time limit for trying each varied call"),
         *(_IMPORT, _JOBS, _ALL),
     ),
-    commands.shrink: (
+    cases.shrink: (
         *(_CASE, *_STORE, *_NEW_SUITE, *_RUN_SETTINGS),
         _repeated("--mode", "MODES", "use the first of these modes in which the case fails; default eager,compiled"),
         _flag("--into", metavar="PATH", help="the store for the new suite, if --store is a bundle"),

@@ -11,8 +11,10 @@ first line of the reference's message.
 
 import re
 from collections.abc import Iterator
+from traceback import walk_tb
 
 from goldens.errors import describe_exception
+from goldens.model.frames import own_frames
 from goldens.model.golden import Raised
 from goldens.model.results import Status
 
@@ -81,6 +83,21 @@ def exception_chain(error: BaseException) -> Iterator[BaseException]:
         yield cause
         # torch.compile keeps a backend's error in `inner_exception`. This module cannot import that class of torch's.
         cause = getattr(cause, "inner_exception", None) or cause.__cause__ or cause.__context__
+
+
+def user_frames(error: BaseException) -> tuple[str, ...]:
+    """Return the places in the user's code at which ``error`` was raised, innermost first. There may be none.
+
+    They come from the outermost exception of the chain that has any. Dynamo does not run the code that it traces, so
+    its exceptions keep the traced stack in ``real_stack``.
+    """
+    for cause in exception_chain(error):
+        stack = [(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walk_tb(cause.__traceback__)]
+        if isinstance(traced := getattr(cause, "real_stack", None), list):
+            stack += [(frame.filename, frame.lineno or 0, frame.name) for frame in traced]
+        if frames := own_frames(reversed(stack)):
+            return frames
+    return ()
 
 
 def _class_names(error: BaseException) -> set[str]:

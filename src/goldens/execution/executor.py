@@ -22,6 +22,7 @@ from goldens.execution.calling import user_code
 from goldens.execution.devices import open_device
 from goldens.execution.replay.case_runner import CaseRunner
 from goldens.execution.replay.replayer import Replayer
+from goldens.execution.sources.parameter_names import parameter_names
 from goldens.model.identity import Code, comparable_code, identifying_entries
 from goldens.model.tasks import (
     Answer,
@@ -138,6 +139,7 @@ class Executor:
             self._loaded_code.watch_user_code()
             self._loaded_code.ignore(task.code)  # the digest of the run's selected cases already covers this file
         answer = self._replayer.replay(task, ends_unit)
+        answer.result.parameters = parameter_names(answer.result)
         answer.result.code = self._loaded_code.collect_new()
         return answer
 

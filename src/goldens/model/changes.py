@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from goldens.model.causes import Cause
 from goldens.model.modules import ModuleCall
 
 # The kinds of change between two baselines, and between two runs. The worst comes first.
@@ -55,6 +56,7 @@ class Change(msgspec.Struct, omit_defaults=True, gc=False):
     score_after: float | None = 0.0
     time_before: float = 0.0  # the median time of a call in seconds, if the two times can be compared
     time_after: float = 0.0
+    cause: str = ""  # for a new failure: the sentence about its likely cause
     # For both, if they are known:
     inner_ops: tuple[str, ...] = ()  # the ops that the case's program calls
     module: ModuleCall | None = None  # where in a model the case was captured
@@ -72,6 +74,7 @@ class Diff:
     incidents: list[str] = field(default_factory=list)  # new crashes that cannot be blamed on one case
     unchecked_reasons: list[str] = field(default_factory=list)  # a message for each thing that could not be checked
     notes: list[str] = field(default_factory=list)
+    causes: list[Cause] = field(default_factory=list)  # of the failures that are new, between two runs
 
     @property
     def counts(self) -> dict[str, int]:

@@ -90,6 +90,20 @@ class Repeats(msgspec.Struct, frozen=True):
     need_same_bits: bool = False  # the policy requires identical results from all the calls
 
 
+class TensorFacts(msgspec.Struct, frozen=True, gc=False, array_like=True):
+    """What a run file says about one tensor of a case. It holds none of the tensor's values. See facts.py."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    layout: str = ""  # words such as "permuted offset"; empty for a plain contiguous tensor
+    values: str | None = None  # the kinds of value that it holds, such as "nan + -"; None if they were not seen
+    exponent: int | None = None  # floor(log2(m)) for its largest finite magnitude m; None if m is 0 or unknown
+
+
+# An argument that is not a tensor. A list of integers is a tuple, and a value that JSON lacks is text, such as "nan".
+Argument: TypeAlias = bool | int | float | str | tuple[int, ...] | None
+
+
 class Result(msgspec.Struct, tag="result", omit_defaults=True):
     """The outcome of one case in one mode. It is one line of a run file."""
 
@@ -128,6 +142,11 @@ class Result(msgspec.Struct, tag="result", omit_defaults=True):
     variants: int = 0  # the number of different results, if all calls were correct but their bits differed
     time: Timing | None = None
     excused: str = ""  # for an xfail: the status that it would otherwise have
+    # Facts about the call, by which failures are grouped. Releases 1.0 and 1.1 did not write them.
+    tensors: dict[str, TensorFacts] = {}  # by position; the first result is under "output"
+    arguments: dict[str, Argument] = {}  # the other arguments, by position
+    parameters: str = ""  # the names of the op's positional parameters, with the default axis, as in "input k dim=-1"
+    frames: tuple[str, ...] = ()  # where the user's code raised, innermost first; see frames.py
 
     @property
     def catches(self) -> float | None:

@@ -1,13 +1,15 @@
-"""Create a ``Result`` with the traits of its case, so that reports can say what failures have in common.
+"""Create a ``Result`` with the traits of its case, and with the facts about its arguments that facts.py defines.
 
-A trait is a short property of a case: its dtype, its memory layout, its NPU format, or what ``generate`` varied in it.
+A trait is a short property of a whole case: its dtype, its memory layout, its NPU format, the exception that it must
+raise, or what ``generate`` varied in it.
 """
 
 from collections.abc import Iterable, Mapping
 
 from goldens.model.case import CaseData
+from goldens.model.facts import argument_facts, memory_layout, tensor_facts
 from goldens.model.results import Result, Status
-from goldens.model.values import TensorSpec, contiguous_strides
+from goldens.model.values import TensorSpec
 
 GENERATED_TAG = "generated"  # marks a case from `generate`, whose other tags say what was varied
 # Marks a case that was collected automatically. If its golden is uninformative, the case is skipped, and the skip does
@@ -31,44 +33,27 @@ def with_neighbours(cases: Iterable[CaseData]) -> list[list[CaseData]]:
 def new_result(
     case: CaseData, mode: str, status: Status, message: str = "", specs: Mapping[str, TensorSpec] | None = None
 ) -> Result:
-    """Return a new result for ``case`` in ``mode``, with the case's traits filled in.
+    """Return a new result for ``case`` in ``mode``, with the case's traits and facts filled in.
 
     The trait "dtype" is that of the first tensor argument. Pass ``specs``, the case's tensors by position, if they are
-    already known. That avoids decoding the call again.
+    already known.
     """
-    specs = case.call.tensors() if specs is None else specs
+    call = case.call
+    specs = call.tensors() if specs is None else specs
     first = next(iter(specs.values()), None)
-    traits = {"dtype": first.dtype, "layout": _layout(specs)} if first else {}
+    traits = {"dtype": first.dtype, "layout": _layout(specs.values())} if first else {}
     if formats := case.npu.all_formats():
         traits["format"] = "+".join(formats)
+    if call.raises:
+        traits["raises"] = call.raises
     traits |= {tag: "" for tag in case.tags if ":" in tag and GENERATED_TAG in case.tags}
-    return Result(
-        case.name, case.hash, mode, status, case.op, message, traits, inner_ops=case.inner_ops, module=case.module
-    )
+    result = Result(case.name, case.hash, mode, status, case.op, message, traits)
+    result.inner_ops, result.module = case.inner_ops, case.module
+    result.tensors, result.arguments = tensor_facts(call, specs), argument_facts(call)
+    return result
 
 
-def _layout(specs: Mapping[str, TensorSpec]) -> str:
-    """Return the layout of the first tensor that is not contiguous, or "contiguous" if they all are."""
-    kinds = (_tensor_layout(spec) for spec in specs.values())
-    return next((kind for kind in kinds if kind != "contiguous"), "contiguous")
-
-
-def _tensor_layout(spec: TensorSpec) -> str:
-    """Return one word for the tensor's layout.
-
-    The first of these that applies is used: "empty", "expanded" (a stride is 0), "strided" (its elements have gaps or
-    overlap), "permuted" (its axes are reordered), "offset" (it starts after the start of its buffer), "contiguous".
-    """
-    if 0 in spec.shape:
-        return "empty"
-    if spec.is_whole_base:
-        return "contiguous"
-    axes = [(stride, size) for size, stride in zip(spec.shape, spec.strides) if size > 1]
-    if any(stride == 0 for stride, _ in axes):
-        return "expanded"
-    by_stride = sorted(axes, reverse=True)
-    if tuple(stride for stride, _ in by_stride) != contiguous_strides(tuple(size for _, size in by_stride)):
-        return "strided"
-    if axes != by_stride:
-        return "permuted"
-    return "offset" if spec.offset else "contiguous"
+def _layout(tensors: Iterable[TensorSpec]) -> str:
+    """Return one word for the layout of the first tensor that is not plain, or "contiguous" if they all are."""
+    kinds = (memory_layout(spec) or "offset" * bool(spec.offset) if all(spec.shape) else "empty" for spec in tensors)
+    return next(filter(None, kinds), "contiguous")

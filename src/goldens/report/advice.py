@@ -28,8 +28,8 @@ class _Evidence:
         self._accurate: set[tuple[str, str]] = set()  # (mode, op) in a float32 case that passes with no help
         self._shortened: set[tuple[str, str]] = set()  # (mode, op) that names "hf32" or "tf32" as a case of its own
         self._wrong_in_float32: set[tuple[str, str]] = set()  # (mode, op) that fails in float32 and names no profile
-        self.faulty_casts: Counter[tuple[str, str]] = Counter()  # the failures that blame the cast, by (mode, dtype)
-        for result in run.results() if any(counts["fail"] for counts in run.counts.values()) else ():
+        self._faulty_casts: Counter[tuple[str, str]] = Counter()  # the failures that blame the cast, by (mode, dtype)
+        for result in run.results() if run.ops_by_profile else ():
             self._add(result)
 
     def _add(self, result: Result) -> None:
@@ -43,7 +43,7 @@ class _Evidence:
             elif not result.profile and dtype == "float32" and any(failure.histogram for failure in result.failures):
                 self._wrong_in_float32.add(key)
             if any("cast" in failure.explanations for failure in result.failures):
-                self.faulty_casts[result.mode, dtype] += 1
+                self._faulty_casts[result.mode, dtype] += 1
 
     def doubt(self, result: Result) -> str:
         """Return why the profile that the failure ``result`` names is probably not its cause, or "" if it may be."""
@@ -54,22 +54,21 @@ class _Evidence:
         if result.profile == "half_intermediates":
             if (result.mode, result.op) in self._wrong_in_float32:
                 return "the same op fails in float32 too"
-            if self.faulty_casts[result.mode, result.traits.get("dtype", "")] >= _MIN_FAILURES:
+            if self._faulty_casts[result.mode, result.traits.get("dtype", "")] >= _MIN_FAILURES:
                 return "other cases of that dtype show a faulty final cast"
         return ""
 
 
-class _Suggestions:
+class Suggestions:
     """The failures of a run that name a precision profile, divided by whether the run's other results agree.
 
     Attributes:
         ops: For each profile that is worth suggesting, the number of failures that it would pass, by op.
         doubted: The names of the failing cases whose profile is probably not the cause, by (profile, reason).
-        faulty_casts: The number of failures that look like a faulty final cast.
     """
 
     def __init__(self, run: Run) -> None:
-        evidence = _Evidence(run)
+        evidence, self._device = _Evidence(run), run.header.environment.get("device", "")
         ops: dict[str, Counter[str]] = defaultdict(Counter)
         self.doubted: dict[tuple[str, str], list[str]] = defaultdict(list)
         for result in run.results() if run.ops_by_profile else ():
@@ -80,7 +79,30 @@ class _Suggestions:
                     ops[result.profile][result.op] += 1
         common = common_profiles(run)
         self.ops = {profile: counts for profile, counts in sorted(ops.items()) if profile in common}
-        self.faulty_casts = evidence.faulty_casts.total()
+
+    def findings(self) -> Iterator[str]:
+        """Yield a line for each profile that is worth suggesting, and for each that is probably not the cause."""
+        for profile, ops in self.ops.items():
+            count = ops.total()
+            yield f"{count:,} failure{'s' * (count > 1)} would pass under the precision profile '{profile}'"
+        for (profile, reason), cases in sorted(self.doubted.items()):
+            yield (
+                f"look for a bug before you allow '{profile}' for {first_and_more(sorted(set(cases)))}: "
+                f"it would pass, but {reason}"
+            )
+
+    def policy_lines(self) -> str:
+        """Return TOML for policy.toml that allows the suggested profiles, or "" if there are none.
+
+        The rules allow no more than is needed: only the ops that failed, and only on this kind of device.
+        """
+        rules = [
+            f"[[profile]]\nop = {_toml(sorted(ops))}\ndevice = {_toml(self._device)}\nallow = {_toml(profile)}\n"
+            'reason = "we accept this design"'
+            for profile, ops in self.ops.items()
+        ]
+        heading = "# If you accept those designs, add this to policy.toml, with your reason."
+        return "\n\n".join([heading, *rules]) if rules else ""
 
 
 def common_profiles(run: Run) -> dict[str, int]:
@@ -93,7 +115,7 @@ def findings(run: Run) -> Iterator[str]:
     """Yield a line for each kind of result in ``run`` that needs a remark, with its count.
 
     The kinds are: skipped because the golden is uninformative ("blind"), correct but different from call to call,
-    timed, judged by outdated rules, failing by a faulty final cast, and failing only for lack of a precision profile.
+    timed, and judged by outdated rules.
     """
     if run.blind:
         yield f"skipped as blind: {run.blind:,}; such a golden passes plain wrong answers, and each skip has a remedy"
@@ -106,36 +128,6 @@ def findings(run: Run) -> Iterator[str]:
             f"judged by an older version of the rules: {run.outdated:,}; it misses faults and raises false alarms "
             "that the newer one does not, and `goldens record` on a CPU box upgrades the goldens"
         )
-    suggestions = _Suggestions(run)
-    if suggestions.faulty_casts >= _MIN_FAILURES:
-        yield f"{suggestions.faulty_casts:,} failures look like a faulty final cast; make it round to the nearest value"
-    for profile, ops in suggestions.ops.items():
-        yield f"{ops.total():,} failure{'s' * (ops.total() > 1)} would pass under the precision profile '{profile}'"
-    for (profile, reason), cases in sorted(suggestions.doubted.items()):
-        yield (
-            f"look for a bug before you allow '{profile}' for {first_and_more(sorted(set(cases)))}: "
-            f"it would pass, but {reason}"
-        )
-
-
-def policy_lines(run: Run) -> str:
-    """Return TOML for policy.toml that allows the common profiles of ``run``, or "" if there are none.
-
-    The rules allow no more than is needed: only the ops that failed, and only on this kind of device. A failure is left
-    out if the run's other results point at a bug.
-    """
-    ops_by_profile = _Suggestions(run).ops if common_profiles(run) else {}
-    rules = [
-        f"[[profile]]\nop = {_toml(sorted(ops))}\n"
-        f"device = {_toml(run.header.environment['device'])}\nallow = {_toml(profile)}\n"
-        'reason = "we accept this design"'
-        for profile, ops in ops_by_profile.items()
-    ]
-    return (
-        "\n\n".join(["# If you accept those designs, add this to policy.toml, with your reason.", *rules])
-        if rules
-        else ""
-    )
 
 
 def _toml(value: object) -> str:

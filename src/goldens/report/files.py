@@ -16,12 +16,13 @@ from xml.sax.saxutils import escape, quoteattr
 
 import msgspec
 
+from goldens.model.causes import Cause
 from goldens.model.redaction import redact
 from goldens.model.results import HISTOGRAM_EDGES
-from goldens.report.table import Row, Table, printable
+from goldens.report.table import Row, Table, cause_details, causes_heading, printable
 from goldens.store.writer import atomic_write, check_replaceable, lock_output
 
-_MAX_MARKDOWN_ROWS = 500
+_MAX_MARKDOWN_ROWS, _MAX_MARKDOWN_CAUSES = 500, 50
 _BEGINNING_BYTES = 1024  # how much of an existing file is read, to check that it is a report
 # A regular expression for the start of the HTML pages, including the page of `goldens history`.
 PAGE_BEGINNING = rb"<!doctype html>.*<title>goldens( history)?</title>\s+<style>"
@@ -31,6 +32,24 @@ _PAGE_FOLDER = Path(__file__).with_name("page")
 def _sanitized(text: str) -> str:
     """Return ``text`` with secrets and the home folder removed, and with control characters escaped."""
     return printable(redact(text))
+
+
+def _sentences(table: Table) -> dict[tuple[str, str], str]:
+    """Return the sentence about the likely cause of each failure in ``table``, by its case and mode."""
+    sentences: dict[tuple[str, str], str] = {}
+    for cause in table.causes:
+        sentences |= dict.fromkeys(cause.results, cause.sentence)
+    return sentences
+
+
+def _cause_parts(cause: Cause) -> tuple[str, str, str]:
+    """Return what a report says about ``cause``: its sentence, its counts and smallest case, and its command."""
+    return cause.sentence, cause_details(cause), cause.repro
+
+
+def _heading(table: Table) -> str:
+    """Return the heading of the causes in ``table``. Those of a diff are of its new failures."""
+    return causes_heading(table.causes, "new" * (table.heading == "change"))
 
 
 def junit(table: Table) -> Iterator[str]:
@@ -50,7 +69,12 @@ def junit(table: Table) -> Iterator[str]:
     properties = (
         f"<property name={_xml_attribute(key)} value={_xml_attribute(value)}/>" for key, value in table.facts.items()
     )
-    yield f"<properties>{''.join(properties)}</properties>\n"
+    causes = (
+        f'<property name="cause {number}" value={_xml_attribute("; ".join(_cause_parts(cause)))}/>'
+        for number, cause in enumerate(table.causes, 1)
+    )
+    yield f"<properties>{''.join(causes)}{''.join(properties)}</properties>\n"
+    sentences = _sentences(table)
     for row in (row for rows in (table.rows(), problem_rows) for row in rows):
         name = row.case + f" ({row.mode})" * bool(row.mode)
         suite = row.case.partition("/")[0]
@@ -58,7 +82,9 @@ def junit(table: Table) -> Iterator[str]:
         if row.catches is not None:
             yield f'<properties><property name="catches" value="{row.catches}"/></properties>'
         if element := _junit_element(row):
-            first_line, text = row.message.partition("\n")[0], "\n".join([row.message, *row.notes, row.log]).strip()
+            cause = [f"likely cause: {sentence}"] if (sentence := sentences.get((row.case, row.mode))) else []
+            first_line = row.message.partition("\n")[0]
+            text = "\n".join([row.message, *cause, *row.notes, row.log]).strip()
             yield f'<{element} type="{row.label}" message={_xml_attribute(first_line or row.label)}>'
             yield f"{escape(_sanitized(text))}</{element}>"
         yield "</testcase>\n"
@@ -78,11 +104,20 @@ def _xml_attribute(text: str) -> str:
 
 
 def markdown(table: Table) -> Iterator[str]:
-    """Yield ``table`` as Markdown: the verdict, the findings, the environment, and then the rows.
+    """Yield ``table`` as Markdown: the verdict, the likely causes, the findings, the environment, and then the rows.
 
     Rows that passed or did not change are left out. Problems come first, and at most 500 rows are listed.
     """
     yield f"# {table.title}\n\n**{table.verdict}**\n\n"
+    if table.causes:
+        yield f"{_heading(table)}\n\n"
+    for number, cause in enumerate(table.causes[:_MAX_MARKDOWN_CAUSES], 1):
+        sentence, details, command = _cause_parts(cause)
+        indent = " " * len(f"{number}. ")  # four more spaces make a block of code, which needs no escaping
+        yield f"{number}. {_escape_markdown(sentence)}<br>{_escape_markdown(details)}\n\n"
+        yield f"{indent}    {_sanitized(command).replace(chr(10), ' ')}\n\n"
+    if (rest := len(table.causes) - _MAX_MARKDOWN_CAUSES) > 0:
+        yield f"And {rest:,} smaller groups, which the HTML report lists.\n\n"
     yield from (f"- {_escape_markdown(text)}\n" for text in table.problems + table.findings)
     if table.policy_lines:  # a code block needs no escaping, and none of these lines can close the block
         yield "\n```toml\n" + "".join(f"{_sanitized(line)}\n" for line in table.policy_lines.splitlines()) + "```\n"
@@ -121,11 +156,12 @@ def comma_separated(table: Table) -> Iterator[str]:
         csv.writer(buffer).writerow(safe)
         return buffer.getvalue()
 
-    yield line("case", "mode", "op", "dtype", table.heading, "score", "seconds", "message", "notes", "catches", "time")
+    sentences, last_columns = _sentences(table), ("message", "notes", "catches", "time", "cause")
+    yield line("case", "mode", "op", "dtype", table.heading, "score", "seconds", *last_columns)
     for row in table.rows():
-        details = row.message, "\n".join(row.notes), row.catches, row.time
+        details = row.message, "\n".join(row.notes), row.catches, row.time, sentences.get((row.case, row.mode), "")
         yield line(row.case, row.mode, row.op, row.dtype, row.label, row.score, row.seconds, *details)
-    yield from (line("", "", "", "", "error", None, None, problem, "", None, None) for problem in table.problems)
+    yield from (line("", "", "", "", "error", None, None, problem, "", None, None, "") for problem in table.problems)
 
 
 def split_template(page: str, styles: Sequence[str], scripts: Sequence[str]) -> list[str]:
@@ -149,10 +185,21 @@ def embedded_json(value: object) -> str:
     return redact(msgspec.json.encode(value).decode()).replace("<", "\\u003c")
 
 
+def page_causes(causes: Sequence[Cause], heading: str, has_ids: bool = False) -> dict[str, object]:
+    """Return ``causes`` as page/causes.js reads them. ``has_ids`` says that `excuse` takes their ids."""
+    items = [
+        {"sentence": cause.sentence, "details": f"cause {cause.id}: " * has_ids + cause_details(cause)}
+        | {"repro": cause.repro, "explained": cause.is_explained, "results": cause.results}
+        for cause in causes
+    ]
+    return {"heading": heading, "items": items}
+
+
 def html(table: Table) -> Iterator[str]:
     """Yield ``table`` as one HTML page. The table is embedded as JSON, and page/page.js draws it in the browser."""
-    before, after = split_template("page.html", ["page.css"], ["common.js", "page.js", "tree.js"])
+    before, after = split_template("page.html", ["page.css"], ["common.js", "causes.js", "page.js", "tree.js"])
     summary = {key: value for key, value in vars(table).items() if key != "rows"}
+    summary["causes"] = page_causes(table.causes, _heading(table), has_ids=table.heading == "status")
     yield f'{before}{{"summary":{embedded_json(summary)},"edges":{embedded_json(HISTOGRAM_EDGES)},"rows":['
     yield from (",\n" * bool(index) + embedded_json(row) for index, row in enumerate(table.rows()))
     yield f"]}}{after}"

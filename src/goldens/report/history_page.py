@@ -11,8 +11,9 @@ import msgspec
 import numpy as np
 
 from goldens.arrays.content import Array
-from goldens.report.files import embedded_json, split_template
+from goldens.report.files import embedded_json, page_causes, split_template
 from goldens.report.history_text import verdict
+from goldens.report.table import causes_heading
 from goldens.runs.summaries import STATUSES
 from goldens.runs.trends import TRENDS, History, describe_differences
 
@@ -24,10 +25,13 @@ _STEPS_IN_A_DOUBLING, _MIDDLE_STEP = 24, 127  # the case's median time is 127, a
 
 def html(history: History) -> Iterator[str]:
     """Yield the text of the page, with ``history`` embedded as JSON."""
-    before, after = split_template("history.html", ["page.css", "history.css"], ["common.js", "history.js"])
+    before, after = split_template(
+        "history.html", ["page.css", "history.css"], ["common.js", "causes.js", "history.js"]
+    )
     summary = {
         "verdict": verdict(history),
         "notes": history.notes,
+        "causes": [page_causes(group, causes_heading(group, "new", since)) for since, group in history.causes.items()],
         "trends": TRENDS,
         "statuses": STATUSES,
         "nights": list(_describe_runs(history)),

@@ -7,7 +7,8 @@ share of its error budget that it uses has been rising. ``History.runs`` lists t
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from goldens.report.table import format_counts
+from goldens.report.table import causes_heading, format_counts
+from goldens.report.terminal import cause_lines
 from goldens.runs.trends import TRENDS, CaseHistory, History
 
 _MAX_GROUPS, _MAX_CASES = 10, 8  # groups shown for each trend, and cases shown in each group
@@ -24,10 +25,13 @@ def verdict(history: History) -> str:
 def lines(history: History, show_all: bool) -> Iterator[str]:
     """Yield the lines of the report.
 
+    The likely causes of new failures come first.
     Cases are grouped by trend, worst first, and then by the run in which the trend began, latest first. Then come the
     creeping cases, the passing cases that the latest run did not judge, the notes and the verdict. Unless ``show_all``
     is set, long lists are shortened and the trend "passing" is left out.
     """
+    for since, causes in history.causes.items():
+        yield from cause_lines(causes, show_all, causes_heading(causes, "new", since))
     run_index = {part.file: number for number, run in enumerate(history.runs) for part in run.shards}
     for trend in TRENDS if show_all else TRENDS[:-1]:
         groups: dict[tuple[str, tuple[str, ...]], list[str]] = defaultdict(list)

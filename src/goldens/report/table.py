@@ -13,14 +13,16 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
+from goldens.model.causes import Cause
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
+from goldens.model.frames import frames_of
 from goldens.model.modules import ModuleCall
 from goldens.model.ops import is_program
 from goldens.model.results import FAILING_STATUSES, UNCHECKED_STATUSES, Failure, Result
 from goldens.report import advice
 from goldens.report.divergence import Divergence, first_divergences
 from goldens.report.naming import op_title, origin_notes
-from goldens.report.shared_traits import what_failures_share
+from goldens.runs.causes.finding import find_causes
 from goldens.runs.reading import Run
 
 # How a row is shown. "neutral" is for rows such as skips and expected failures, which do not fail the command.
@@ -70,6 +72,7 @@ class Table:
     rows: Callable[[], Iterator[Row]]  # each call starts again, so a large run need not be in memory
     policy_lines: str = ""  # suggested TOML for policy.toml
     divergences: Sequence[Divergence] = ()  # the first failing module of each captured model, in each mode
+    causes: Sequence[Cause] = ()  # of the failures of a run, or of the new failures of a diff; largest first
 
 
 def printable(text: str) -> str:
@@ -85,10 +88,27 @@ def format_counts(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items() if count)
 
 
+def causes_heading(causes: Sequence[Cause], kind: str = "", since: str = "") -> str:
+    """Return a line such as "129 new failures since RUN: 12 likely causes". ``kind`` is the word before "failures"."""
+    count = sum(len(cause.results) for cause in causes)
+    unexplained = [cause for cause in causes if not cause.is_explained]
+    failures, known = f"{count:,} {kind}{' ' * bool(kind)}failure{'s' * (count != 1)}", len(causes) - len(unexplained)
+    parts = [f"{known:,} likely cause{'s' * (known > 1)}"] * bool(known)
+    parts += [f"{sum(len(cause.results) for cause in unexplained):,} unexplained"] * bool(unexplained)
+    return f"{failures}{f' since {since}' * bool(since)}: {', and '.join(parts)}"
+
+
+def cause_details(cause: Cause) -> str:
+    """Return the line that says in which modes ``cause`` has how many failures, and names its smallest case."""
+    modes = [f"{len(cause.cases):,} in {cause.mode} mode"]
+    modes += [f"{len(cases):,} of the same in {mode} mode" for mode, cases in cause.also.items()]
+    return f"{', '.join(modes)}; the smallest case is {cause.cases[0]}"
+
+
 def of_run(run: Run) -> Table:
     """Return the table of ``run``, with one row for each result.
 
-    If the run has failures, the findings say what they have in common, and name the first failing module of a model.
+    If the run has failures, the table has their likely causes, and names the first failing module of a model.
     """
     header, totals = run.header, sum(run.counts.values(), Counter[str]())
     counts = {status: totals[status] for status in STATUS_ORDER if totals[status]}
@@ -102,10 +122,9 @@ def of_run(run: Run) -> Table:
         facts["shards"] = ", ".join(f"{index}/{count}" for index, count in sorted(shard.shard for shard in run.headers))
     problems = run.gaps + run.caveats + [f"crash: {incident.message}" for incident in run.incidents]
     outcome = ("PASSED", "FAILED", "COULD NOT CHECK")[run.exit_code]
-    has_failures = bool(totals.keys() & set(FAILING_STATUSES))
-    findings = what_failures_share(run.results()) if has_failures else []
-    divergences = first_divergences(run.results()) if has_failures else []
-    findings += [line for divergence in divergences for line in divergence.lines]
+    divergences = first_divergences(run.results()) if run.failures and run.has_modules else []
+    suggestions = advice.Suggestions(run)
+    findings = [line for divergence in divergences for line in divergence.lines]
     verdict = f"{outcome}: {format_counts(counts) or 'no results'}"
     return Table(
         "goldens replay",
@@ -115,22 +134,23 @@ def of_run(run: Run) -> Table:
         facts,
         counts,
         problems,
-        [*findings, *advice.findings(run)],
+        [*findings, *advice.findings(run), *suggestions.findings()],
         lambda: map(result_row, run.results()),
-        advice.policy_lines(run),
+        suggestions.policy_lines(),
         divergences,
+        find_causes(run),
     )
 
 
 def result_row(result: Result) -> Row:
-    """Return the row for ``result``. Its notes include the failures' explanations and the policy rules that applied."""
+    """Return the row for ``result``. Its notes include where it raised, its hints, and the policy rules it met."""
     status = result.status
     level: Level = "good" if status == "pass" else "bad" if status in FAILING_STATUSES else "neutral"
     if status in UNCHECKED_STATUSES or result.unchecked:
         level = "unchecked"
-    notes = [
-        f"{failure.tensor}: {text}" for failure in result.failures for text in failure.explanations.values()
-    ] + result.notes
+    notes = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames_of(result))]
+    notes += [f"{failure.tensor}: {text}" for failure in result.failures for text in failure.explanations.values()]
+    notes += result.notes
     notes += [f"policy {rule}" for rule in result.policy] + [f"outputs saved in {result.saved}"] * bool(result.saved)
     notes += [f"a call takes {result.time}"] * bool(result.time)
     notes += origin_notes(result.op, result.inner_ops, result.module)
@@ -177,6 +197,7 @@ def of_diff(diff: Diff) -> Table:
         problems,
         diff.notes,
         lambda: map(_change_row, diff.changes),
+        causes=diff.causes,
     )
 
 

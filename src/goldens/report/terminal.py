@@ -1,4 +1,4 @@
-"""Renders runs and diffs as text for a terminal. cli/commands.py prints the lines.
+"""Renders runs and diffs as text for a terminal. The package cli/ prints the lines.
 
 Long lists are shortened unless ``show_all``, the flag `--all`, is set.
 """
@@ -6,20 +6,33 @@ Long lists are shortened unless ``show_all``, the flag `--all`, is set.
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
 from goldens.errors import first_and_more
+from goldens.model.causes import Cause
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
-from goldens.model.results import FAILING_STATUSES, OK_STATUSES, UNCHECKED_STATUSES, describe_profile
+from goldens.model.frames import is_other_frame
+from goldens.model.results import FAILING_STATUSES, UNCHECKED_STATUSES, describe_profile
 from goldens.report.advice import common_profiles
 from goldens.report.naming import op_title
-from goldens.report.table import STATUS_ORDER, Row, Table, format_counts, of_diff, result_row
+from goldens.report.table import (
+    STATUS_ORDER,
+    Row,
+    Table,
+    cause_details,
+    causes_heading,
+    format_counts,
+    of_diff,
+    result_row,
+)
 from goldens.runs.reading import Run
 
-_MAX_FAILURES = 40
-_MAX_PER_CAUSE = 5  # failures with the same message, or that the same precision profile would pass
-_MAX_PER_OP = 8  # changes in a diff; more are shown if they are failures
-_MAX_LINES = 20  # of one failure's message
+_MAX_CAUSES = 20
+_MAX_EXAMPLES = 3  # failures that are shown for a group with no known cause; otherwise only the smallest is
+_FEW_FAILURES = 8  # up to this many failures are all shown
+_MAX_REASONS = 40  # for skips
+_MAX_PER_OP = 8  # changes in a diff
+_MAX_LINES = 8  # of one failure's message
 _MAX_LOG_LINES = 12  # of a worker's output, after a crash or a timeout
 _HEADLINE_FACTS = ("device", "chip", "torch", "torch_npu", "cann", "driver", "backend", "shards")
 
@@ -27,33 +40,27 @@ _HEADLINE_FACTS = ("device", "chip", "torch", "torch_npu", "cann", "driver", "ba
 def run_lines(run: Run, table: Table, show_all: bool = False) -> Iterator[str]:
     """Yield the summary of ``run``. ``table`` must be ``of_run(run)``.
 
-    The order is: the failures, the cases that were skipped or not checked, the environment, the counts for each suite
-    and mode, the findings, the problems of the whole run, and last the verdict.
+    The order is: the likely causes with their smallest failures, the cases that were skipped or not checked, the
+    environment, the counts for each suite and mode, the findings, the problems of the whole run, and last the verdict.
     """
     by_suite: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
-    causes: dict[tuple[str, str], list[str]] = defaultdict(list)  # skipped or unchecked, by (status, message)
-    failures_by_cause: Counter[str] = Counter()
-    failures: list[Row] = []
+    reasons: dict[tuple[str, str], list[str]] = defaultdict(list)  # skipped or unchecked, by (status, message)
+    shown, rows = _examples(table.causes, show_all), {}
     kernels: Counter[str] = Counter()
-    profiles = common_profiles(run)
+    profiles = {} if show_all else common_profiles(run)  # the findings name each of these once for all
     for result in run.results():
         by_suite[result.case.partition("/")[0], result.mode][result.status] += 1
         kernels[result.kernels] += 1
         if result.status in (*UNCHECKED_STATUSES, "skip"):
-            causes[result.status, result.message].append(result.case)
-        elif result.status not in OK_STATUSES:
-            cause = result.message
-            if result.profile in profiles and not show_all:  # the findings name this profile once for all
-                cause = result.profile
+            reasons[result.status, result.message].append(result.case)
+        elif (result.case, result.mode) in shown:
+            if result.profile in profiles:
                 result.notes = [note for note in result.notes if note != describe_profile(result.profile)]
-            failures_by_cause[cause] += 1
-            if show_all or (len(failures) < _MAX_FAILURES and failures_by_cause[cause] <= _MAX_PER_CAUSE):
-                failures.append(result_row(result))
-    for row in sorted(failures, key=lambda row: (row.op, row.case, row.mode)):
-        yield from _failure_lines(row, show_all)
-    if hidden := sum(table.counts.get(status, 0) for status in FAILING_STATUSES) - len(failures):
-        yield f"... and {hidden:,} more; `goldens report --all {run.paths[0]}` shows each\n"
-    yield from _cause_lines(causes, show_all)
+            rows[result.case, result.mode] = result_row(result)
+    yield from cause_lines(table.causes, show_all, causes_heading(table.causes), rows)
+    if hidden := len(run.failures) - len(rows):
+        yield f"{hidden:,} more failures are not shown; `goldens report --all` with the run's files shows each\n"
+    yield from _reason_lines(reasons, show_all)
     yield ", ".join(f"{key} {table.facts[key]}" for key in _HEADLINE_FACTS if key in table.facts)
     yield from (f"note: {text}" for key, text in table.facts.items() if key == "stand_in")
     yield from dict.fromkeys(f"note: {text}" for header in run.headers for text in header.notes)
@@ -72,6 +79,38 @@ def run_lines(run: Run, table: Table, show_all: bool = False) -> Iterator[str]:
     yield table.verdict
 
 
+def _examples(causes: Sequence[Cause], show_all: bool) -> set[tuple[str, str]]:
+    """Return the case and mode of each failure that a summary shows in full."""
+    if show_all or sum(len(cause.results) for cause in causes) <= _FEW_FAILURES:
+        return {result for cause in causes for result in cause.results}
+    shown = causes[:_MAX_CAUSES]
+    return {(case, cause.mode) for cause in shown for case in cause.cases[: 1 if cause.is_explained else _MAX_EXAMPLES]}
+
+
+def cause_lines(
+    causes: Sequence[Cause], show_all: bool, heading: str, rows: Mapping[tuple[str, str], Row] | None = None
+) -> Iterator[str]:
+    """Yield ``heading``, and each of ``causes`` with its counts, its smallest case and the command for a repro.
+
+    ``rows`` has the failures of a run to show under their causes, by case and mode. With ``rows``, each cause is also
+    named by its id, which `excuse` takes. With no causes, nothing is yielded.
+    """
+    if not causes:
+        return
+    yield f"{heading}\n"
+    listed = causes if show_all else causes[:_MAX_CAUSES]
+    for number, cause in enumerate(listed, 1):
+        yield f"{number}. {cause.sentence}"
+        yield f"   {'' if rows is None else f'cause {cause.id}: '}{cause_details(cause)}"
+        yield f"   {cause.repro}"
+        for row in (rows[result] for result in cause.results if rows and result in rows):
+            yield from (f"   {line}" for line in _failure_lines(row, show_all))
+        yield ""
+    if rest := causes[len(listed) :]:
+        failures = sum(len(cause.results) for cause in rest)
+        yield f"... and {len(rest):,} smaller groups, with {failures:,} failures; --all shows each\n"
+
+
 def _failure_lines(row: Row, show_all: bool) -> Iterator[str]:
     """Yield one failure: its status and case, its message and notes, and the worker's log after a crash or timeout."""
     yield f"{row.label.upper()} {row.case} ({row.mode})"
@@ -79,28 +118,29 @@ def _failure_lines(row: Row, show_all: bool) -> Iterator[str]:
     if not show_all and len(message) > _MAX_LINES:
         message[_MAX_LINES:] = [f"... and {len(message) - _MAX_LINES:,} more lines; --all shows each"]
     log = row.log.strip().splitlines() if row.label in ("crash", "timeout") else []
-    log = log if show_all else log[-_MAX_LOG_LINES:]
+    # The stack of a crash ends in frames of goldens, and the notes have those of the user's code.
+    log = log if show_all else [line for line in log if not is_other_frame(line)][-_MAX_LOG_LINES:]
     yield from (f"    {line}" for line in [*message, *row.notes, *(f"| {log_line}" for log_line in log)])
-    yield ""
 
 
-def _cause_lines(causes: dict[tuple[str, str], list[str]], show_all: bool) -> Iterator[str]:
-    """Yield one entry for each (status, message) in ``causes``, naming its cases.
+def _reason_lines(reasons: dict[tuple[str, str], list[str]], show_all: bool) -> Iterator[str]:
+    """Yield one entry for each (status, message) in ``reasons``, naming its cases.
 
     Skips come last, and otherwise the entries with the most cases come first.
     """
-    ordered = sorted(causes.items(), key=lambda item: (item[0][0] == "skip", -len(item[1])))
-    for (status, message), names in ordered if show_all else ordered[:_MAX_FAILURES]:
+    ordered = sorted(reasons.items(), key=lambda item: (item[0][0] == "skip", -len(item[1])))
+    for (status, message), names in ordered if show_all else ordered[:_MAX_REASONS]:
         cases = sorted(set(names))
         listed = ", ".join(cases) if show_all else first_and_more(cases)
         yield f"{status.upper()} {listed}\n    {message}\n"
-    if not show_all and len(ordered) > _MAX_FAILURES:
-        yield f"... and {len(ordered) - _MAX_FAILURES:,} more reasons; --all shows each\n"
+    if not show_all and len(ordered) > _MAX_REASONS:
+        yield f"... and {len(ordered) - _MAX_REASONS:,} more reasons; --all shows each\n"
 
 
 def diff_lines(diff: Diff, show_all: bool = False) -> Iterator[str]:
-    """Yield the summary of ``diff``: its two sides, the cases that changed, any problems, and last the verdict."""
+    """Yield the summary of ``diff``: the causes of new failures, its two sides, the changes, and last the verdict."""
     table = of_diff(diff)
+    yield from cause_lines(diff.causes, show_all, causes_heading(diff.causes, "new"))
     yield from (f"{key}: {value}" for key, value in table.facts.items())
     yield from change_lines(
         [change for change in diff.changes if change.change not in QUIET_CHANGES], diff.order, show_all
@@ -128,11 +168,8 @@ def change_lines(changes: list[Change], order: tuple[str, ...], show_all: bool) 
         by_op[op_title(change.op, change.inner_ops, change.module)].append(change)
     for op, group in sorted(by_op.items(), key=lambda item: (min(map(worst_first, item[1])), item[0])):
         yield f"\n{op}"
-        shown = heapq.nsmallest(
-            len(group) if show_all else max(_MAX_PER_OP, min(sum(change.fails for change in group), _MAX_FAILURES)),
-            group,
-            key=worst_first,
-        )
+        failures = min(sum(change.fails and not change.cause for change in group), _MAX_REASONS)  # that no cause covers
+        shown = heapq.nsmallest(len(group) if show_all else max(_MAX_PER_OP, failures), group, key=worst_first)
         for change in shown:
             yield f"  {change.change:15} {change.case}" + f" ({change.mode})" * bool(change.mode)
             yield from [f"      {change.detail}"] * bool(change.detail)

@@ -20,6 +20,7 @@ from goldens.model.modules import ModuleCall
 from goldens.model.policy import EXCUSABLE
 from goldens.model.results import FAILING_STATUSES, OK_STATUSES, UNCHECKED_STATUSES, Incident, Mismatch, Result
 from goldens.model.timing import Timing, is_slower
+from goldens.runs.causes.finding import find_causes
 from goldens.runs.reading import Run
 
 _HASH_DIGITS = 16
@@ -44,6 +45,7 @@ class _ResultSummary(NamedTuple):
     share_of_calls: float  # the share of the repeated calls that failed; 1 if the result counts no wrong calls
     inner_ops: tuple[str, ...]
     module: ModuleCall | None
+    mode: str
 
 
 def _summaries(run: Run) -> Iterator[tuple[Result, _ResultSummary]]:
@@ -81,12 +83,14 @@ def _summarize(result: Result, hardware: tuple[str, ...], platform: tuple[str, .
         share_of_calls(result),
         result.inner_ops,
         result.module,
+        result.mode,
     )
 
 
 def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
     """Return what changed from the run ``old`` to the run ``new``, sorted by case and mode.
 
+    Results are paired by case and mode. If each run has one mode, they are paired by case, whatever the modes are.
     With ``fail_slower``, a slowdown makes the diff's exit code 1, and having no times to compare makes it 2. Raise
     ``GoldensError`` if either run is unfinished or lacks a shard.
     """
@@ -101,7 +105,13 @@ def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
     if any(count[status] for count in new.counts.values() for status in UNCHECKED_STATUSES):
         diff.unchecked_reasons.append("goldens are missing, stale or damaged; record them, and replay again")
     has_other_kernels = old.header.impl.keys() != new.header.impl.keys()
-    earlier = {(result.case, result.mode): summary for result, summary in _summaries(old)}
+    new_modes = {mode: mode for mode in old.counts}  # the mode that each old mode is paired with
+    if len(old.counts) == len(new.counts) == 1 and old.counts.keys() != new.counts.keys():
+        new_modes = dict(zip(old.counts, new.counts))
+        diff.versions[:0] = [f"mode {before} -> {after}" for before, after in new_modes.items()]
+    elif not old.counts.keys() & new.counts.keys():
+        diff.notes.append("the runs share no mode, so nothing was compared; to compare two modes, give each run one")
+    earlier = {(result.case, new_modes[result.mode]): summary for result, summary in _summaries(old)}
     for result, after in _summaries(new):
         before = earlier.pop((result.case, result.mode), None)
         if before and has_other_kernels and before.platform[0] == after.platform[0] == "cpu":
@@ -119,6 +129,12 @@ def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
         diff.changes.append(change := Change(case, "removed", mode, summary.op, fails=True, before=summary.status))
         change.inner_ops, change.module = summary.inner_ops, summary.module
     diff.changes.sort(key=lambda change: (change.case, change.mode))
+    new_failures = {(change.case, change.mode): change for change in diff.changes if change.fails}
+    diff.causes = find_causes(new, new_failures.keys() & new.failures.keys())
+    for cause in diff.causes:
+        sentence = cause.sentence
+        for key in cause.results:
+            new_failures[key].cause = sentence
     return diff
 
 
@@ -140,8 +156,8 @@ def _new_incidents(old: list[Incident], new: list[Incident]) -> list[str]:
 def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Result) -> Change:
     """Return the change from ``before`` (None for an added case) to ``after``, which summarizes ``result``.
 
-    Times are not compared here. A pass on another platform does not count as a fix. A failure that is of another kind
-    than before, or much worse, counts as a regression.
+    Times are not compared here. A pass on another platform, or in another mode, does not count as a fix. A known skip
+    in another mode is no regression. A failure that is of another kind than before, or much worse, is one.
     """
     change = Change(result.case, "added", result.mode, result.op, result.traits.get("dtype", ""), after=after.status)
     change.score_after, change.inner_ops, change.module = after.score, result.inner_ops, result.module
@@ -158,6 +174,12 @@ def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Resul
     if change.change == "fixed" and before.platform != after.platform:
         change.change = "passes_elsewhere"
         parts.append(f"that was on {' '.join(before.platform)}, and this is on {' '.join(after.platform)}")
+    elif change.change == "fixed" and before.mode != after.mode:
+        change.change = "passes_elsewhere"
+        parts.append(f"that was in {before.mode} mode")
+    elif before.mode != after.mode and (before.status, after.status) == ("pass", "skip") and not result.unchecked:
+        change.change = "rerouted"  # as a call that must raise is, or one that the compiler declines
+        parts.append(message)
     elif (
         before.mismatches and after.mismatches and not is_same_failure(result, before.mismatches, before.share_of_calls)
     ):

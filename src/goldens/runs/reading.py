@@ -132,6 +132,8 @@ class Run:
         varying: The number of results whose repeated calls were all right, but gave different bits.
         timed: The number of results that have a time.
         ops_by_profile: For each precision profile, the number of failures that it would have passed, by op.
+        failures: For each failing result, by its case and mode, its op and the file that holds it.
+        has_modules: Whether a case was captured from a module of a model.
         environments: The environments of the nodes, by id.
     """
 
@@ -144,6 +146,8 @@ class Run:
         self.seconds = 0.0
         self.blind = self.outdated = self.varying = self.timed = 0
         self.ops_by_profile: dict[str, Counter[str]] = defaultdict(Counter)
+        self.failures: dict[tuple[str, str], tuple[str, Path]] = {}
+        self.has_modules = False
         self._unchecked: set[str] = set()  # cases that were skipped although no policy asked for that
         self._passed_eagerly: set[str] = set()
         self._code: list[set[Code]] = []  # the loaded code of each shard
@@ -261,6 +265,9 @@ class Run:
                 self.outdated += line.outdated
                 self.varying += bool(line.variants)
                 self.timed += bool(line.time)
+                self.has_modules |= bool(line.module)
+                if line.status in model.FAILING_STATUSES:
+                    self.failures[line.case, line.mode] = line.op, path
                 if line.profile and line.status == "fail":
                     self.ops_by_profile[line.profile][line.op] += 1
                 self._kernel_use.add([line.op, *line.inner_ops], line.mode, model.kernel_coverage(line))

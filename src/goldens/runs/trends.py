@@ -10,12 +10,13 @@
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 
 from goldens.arrays.content import Array
+from goldens.model.causes import Cause
 from goldens.model.changes import describe_versions
 from goldens.model.identity import describe_code, differing_code, identifying_entries, platform_of
 from goldens.model.policy import EXCUSABLE
@@ -49,6 +50,7 @@ class CaseHistory(msgspec.Struct, omit_defaults=True):
     last_judged: str = ""  # the file of the last run that judged the case, if that is not the latest run
     changed: list[str] = []  # what differs between the run `since` and the judged run before it
     creep: Creep | None = None
+    cause: str = ""  # for a failure that is new since the first run: the sentence about its likely cause
 
 
 @dataclass
@@ -60,6 +62,9 @@ class History:
     case_histories: list[CaseHistory]
     rows: list[int]  # the grid row of each case history, in the same order
     notes: list[str]
+    # The likely causes of the latest run's failures that began after the first run, by the file of the run in which
+    # they began. The latest comes first.
+    causes: dict[str, list[Cause]] = field(default_factory=dict)
 
 
 class Trends:

@@ -9,14 +9,14 @@ An expected failure is an ``[[xfail]]`` rule in the store's policy.toml. There a
 
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from goldens.errors import GoldensError, first_and_more
+from goldens.errors import GoldensError, first_and_more, suggestion_for
 from goldens.model.aliases import kernels_that_run
 from goldens.model.case import CaseData
 from goldens.model.excuses import mismatches_of, share_of_calls
@@ -30,6 +30,7 @@ from goldens.model.results import (
     describe_unchecked_mode,
     kernel_coverage,
 )
+from goldens.runs.causes.finding import find_causes
 from goldens.runs.reading import Run
 from goldens.store.store import POLICY_FILE, Store
 from goldens.store.writer import atomic_write, lock_output
@@ -52,23 +53,28 @@ class ExcuseOutcome:
     is_for_another_store: bool = False  # some failures are of cases that this store lacks, or has in another form
 
 
-def excuse(store: Store, run: Run, reason: str | None, prune: bool, dry_run: bool) -> ExcuseOutcome:
+def excuse(
+    store: Store, run: Run, reason: str | None, prune: bool, dry_run: bool, causes: Sequence[str] = ()
+) -> ExcuseOutcome:
     """Add a rule to the policy of ``store`` for each failure in ``run`` that no rule covers yet.
 
     ``reason`` is written into each new rule. Without it, no rule is added. ``prune`` also removes the obsolete
     generated rules. ``dry_run`` writes nothing; unless ``prune`` is set, it lists the new rules even without a
-    ``reason``. The policy file is replaced atomically, and the rest of its text is kept.
+    ``reason``. The policy file is replaced atomically, and the rest of its text is kept. If ``causes`` has the ids of
+    some of the run's likely causes, only their failures get rules.
 
-    Raises ``GoldensError`` if the store is a bundle, if the run is incomplete, or if a Python suite is stale.
+    Raises ``GoldensError`` if the store is a bundle, if the run is incomplete or has no such cause, or if a Python
+    suite is stale.
     """
     if store.is_bundle:
         raise GoldensError(f"{store.path} is a bundle, which is read-only; name the store that it came from")
     if run.gaps:
         raise GoldensError("\n".join(run.gaps))
+    chosen = _failures_of(run, causes) if causes else None
     file = Path(os.path.realpath(store.path / POLICY_FILE))
     with lock_output(file):
         content, rules = store.files.read(POLICY_FILE) or b"", load_policy(store)
-        outcome = _examine(store, run, rules, reason or ("to be given" if dry_run and not prune else None))
+        outcome = _examine(store, run, rules, reason or ("to be given" if dry_run and not prune else None), chosen)
         xfails = [rule for rule in rules if rule.action == "xfail"]
         dropped = {number for number, rule in enumerate(xfails, 1) if prune and rule in outcome.obsolete}
         edited = edit_xfails(content, store.label(POLICY_FILE), outcome.added, dropped)
@@ -80,10 +86,24 @@ def excuse(store: Store, run: Run, reason: str | None, prune: bool, dry_run: boo
     return outcome
 
 
-def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None) -> ExcuseOutcome:
+def _failures_of(run: Run, ids: Sequence[str]) -> set[tuple[str, str]]:
+    """Return the case and mode of each failure of the causes with these ``ids``. Raise if ``run`` lacks one."""
+    causes = {cause.id: cause for cause in find_causes(run)}
+    for unknown in (name for name in ids if name not in causes):
+        raise GoldensError(
+            f"this run has no cause '{unknown}'; {suggestion_for(unknown, causes)} "
+            "(`goldens report` shows the id of each cause, if you give it the same run files)"
+        )
+    return {result for name in ids for result in causes[name].results}
+
+
+def _examine(
+    store: Store, run: Run, rules: list[PolicyRule], reason: str | None, chosen: set[tuple[str, str]] | None
+) -> ExcuseOutcome:
     """Compare each result of ``run`` with the policy's ``rules``, and return the rules to add, remove or narrow.
 
-    Nothing is written. If ``reason`` is None, no new rules are listed.
+    Nothing is written. If ``reason`` is None, no new rules are listed. ``chosen`` limits the new rules to the
+    results with these cases and modes.
     """
     outcome, header, cases = ExcuseOutcome(), run.header, _cases_of(store)
     policies = {
@@ -94,9 +114,9 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
     for reported in run.results():
         if not (result := _before_policy(reported)):
             continue
-        case = cases.get(result.case)
+        case, is_chosen = cases.get(result.case), chosen is None or (result.case, result.mode) in chosen
         if case is None or case.hash != result.hash:
-            unknown_cases += [result.case] * (result.status != "pass")
+            unknown_cases += [result.case] * (result.status != "pass" and is_chosen)
             continue
         environment_id = result.environment if result.environment in policies else header.environment_id
         matching = policies[environment_id].matching("xfail", case, result.mode)
@@ -111,13 +131,15 @@ def _examine(store: Store, run: Run, rules: list[PolicyRule], reason: str | None
                 outcome.obsolete[rule] = "it passes"
             elif result.status == "pass" and not rule.seen:
                 outcome.too_wide.setdefault(rule, []).append(result.case)
-        if reason and result.status != "pass" and not covering:
+        if reason and is_chosen and result.status != "pass" and not covering:
             outcome.added.append(_xfail_table(result, case, header, run.environments[environment_id], reason))
     outcome.obsolete = {rule: why for rule, why in outcome.obsolete.items() if rule not in in_use}
     outcome.unconfirmed = {rule: why for rule, why in outcome.unconfirmed.items() if rule not in in_use}
     _classify_rules_without_case(store, rules, cases, outcome)
     outcome.added.sort(key=lambda table: (table["case"], table["mode"]))
     outcome.problems += _remaining_problems(run, unknown_cases)
+    if chosen is not None and (others := len(run.failures) - len(chosen)):
+        outcome.problems.append(f"{others:,} failures have other causes, and were not excused")
     outcome.is_for_another_store = bool(unknown_cases)
     return outcome
 

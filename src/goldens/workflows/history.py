@@ -1,19 +1,25 @@
 """`goldens history`: reads many run files, and finds the trend of each case in each mode.
 
 A trend is one of passing, failing, regressed, fixed and flaky. runs/summaries.py reduces each run to a few numbers for
-each case, and runs/trends.py finds the trends. This module orders the files, and adds notes about unusual runs.
+each case, and runs/trends.py finds the trends. This module orders the files, groups the new failures by their
+likely causes, and adds notes about unusual runs.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from goldens.engine.progress import Progress
 from goldens.errors import GoldensError, first_and_more
 from goldens.model.identity import platform_of
+from goldens.model.policy import EXCUSABLE
 from goldens.model.results import Header
-from goldens.runs.reading import expand_paths, read_lines
+from goldens.runs.causes.finding import CauseFinder
+from goldens.runs.reading import Run, expand_paths, read_lines
 from goldens.runs.summaries import RunSummaries, RunSummary
-from goldens.runs.trends import History, Trends
+from goldens.runs.trends import CaseHistory, History, Trends
+
+_MAX_RUNS_WITH_CAUSES = 5
 
 
 def history(locations: Sequence[str], progress: Progress) -> History:
@@ -49,7 +55,32 @@ def history(locations: Sequence[str], progress: Progress) -> History:
             unjudged.append(case)
     if unjudged:
         result.notes.append(f"note: {first_and_more(unjudged)}: skipped or unchecked in every run, so with no trend")
+    try:
+        _add_causes(result)
+    except GoldensError as error:
+        result.notes.append(f"note: the new failures were not grouped, since {error}")
     return result
+
+
+def _add_causes(history: History) -> None:
+    """Group the failures of the latest run that began after the first run. Those that began apart are kept apart.
+
+    A flaky case is left out. Only the latest few runs in which failures began are looked at.
+    """
+    run_index = {shard.file: number for number, run in enumerate(history.runs) for shard in run.shards}
+    new: dict[int, dict[tuple[str, str], CaseHistory]] = defaultdict(dict)
+    for item in history.case_histories:
+        if item.trend in ("regressed", "failing") and item.status in EXCUSABLE and run_index[item.since]:
+            new[run_index[item.since]][item.case, item.mode] = item
+    if not new:
+        return
+    finder = CauseFinder(Run(list(dict.fromkeys(shard.file for shard in history.runs[-1].shards))))
+    for number in sorted(new, reverse=True)[:_MAX_RUNS_WITH_CAUSES]:
+        history.causes[history.runs[number].shards[0].file] = causes = finder.causes(new[number])
+        for cause in causes:
+            sentence = cause.sentence
+            for key in cause.results:
+                new[number][key].cause = sentence
 
 
 def _started(path: Path) -> str:

@@ -32,6 +32,7 @@ from goldens.model.redaction import redact, without_home
 from goldens.model.results import UNCHECKED_STATUSES, Failure, Result, describe_profile
 from goldens.model.tasks import Ready
 from goldens.model.traits import SKIP_IF_UNINFORMATIVE_TAG, new_result
+from goldens.model.value_facts import add_value_facts
 from goldens.model.values import RECIPE_KINDS, Json
 from goldens.store.golden_file import GoldenFile, write_outputs
 
@@ -109,6 +110,7 @@ class DumpJudge:
             call = _same_call(case, dump)
             inputs = InputCache().build(case.call, case.call.tensors(), lambda key: raw_bytes(call.stored[key]))
             check_inputs_match_golden(inputs, golden.meta.inputs)
+            add_value_facts(result, case.call.tensors(), inputs, golden.meta)
             verdict = self._verdict(case, golden, inputs, _read_results(dump, call, result), result)
             return result, verdict.wrong
         except UnusableGolden as error:

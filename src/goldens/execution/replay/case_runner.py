@@ -130,6 +130,7 @@ class CaseRunner:
             outcome = self._as_outcome(error)
             result.status, result.message, result.time = outcome.status, outcome.message, None
         result.blind &= result.status == "skip"  # a later call may have replaced an uninformative skip with an error
+        result.frames = () if result.status == "pass" else result.frames
 
     def is_untraceable(self, under_test: OpUnderTest, attempt: Attempt) -> bool:
         """Return whether dynamo would compile nothing if ``under_test`` were called with the attempt's arguments."""
@@ -340,6 +341,7 @@ class CaseRunner:
         no side effect that the reference lacks. A CPU fallback or a device fault is always an "error".
         """
         device, error = self._device, raised_call.error
+        attempt.result.frames = raising.user_frames(error)
         if notice := device.cpu_fallback(str(error)):
             return CaseEnded("error", f"{CPU_FALLBACK_MESSAGE}: {notice}")
         if any(map(device.is_fault, raising.exception_chain(error))):
@@ -362,6 +364,7 @@ class CaseRunner:
         from goldens.execution.base import compiling
 
         expected, error = attempt.golden.meta.raised, raised_call.error
+        attempt.result.frames = raising.user_frames(error)
         if not compiling.is_compiler_error(error):
             return self._judge_exception(raised_call, attempt)
         causes = compiling.non_compiler_causes(error)

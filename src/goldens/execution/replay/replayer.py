@@ -30,6 +30,7 @@ from goldens.model.policy import Policy
 from goldens.model.results import OK_STATUSES, Result
 from goldens.model.tasks import Replayed, ReplayTask, Setup
 from goldens.model.traits import EAGER_ONLY_TAG, NEIGHBOUR_TAG, SKIP_IF_UNINFORMATIVE_TAG, new_result
+from goldens.model.value_facts import add_value_facts
 from goldens.model.values import TensorSpec
 from goldens.store.golden_file import GoldenFile, read_input, write_outputs
 
@@ -177,6 +178,7 @@ class Replayer:
         except MemoryError:
             raise GoldensError("its inputs do not fit this machine's memory; lower -j, or skip the case") from None
         check_inputs_match_golden(inputs, golden.meta.inputs)
+        add_value_facts(result, specs, inputs, golden.meta)
         comparison_options, result.policy = comparison_options_for(
             self._policy, task.case, task.mode, self._device.name
         )

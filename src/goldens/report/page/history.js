@@ -17,7 +17,7 @@ const LEGEND = [
   ["not in the run", "transparent", ["absent"]],
 ];
 const colours = summary.statuses.map((status) => LEGEND.find((key) => key[2].includes(status))[1]);
-const filter = { text: "", label: "" };
+const filter = { text: "", label: "", cause: null };
 let matching = []; // the rows that pass the filter
 let pageStart = 0; // the index in `matching` of the top row on the page
 
@@ -80,6 +80,7 @@ function showDetail(line, row) {
   const say = (text) => add(words, "p", text, "note");
   say(`${row.case} is ${row.trend} since ${row.since}`);
   if (!["passing", "failing"].includes(row.trend)) say(`Changed then: ${row.changed?.join("; ") ?? "nothing that a run records"}`);
+  if (row.cause) say(row.cause);
   if (row.last_judged) say(`Last judged in ${row.last_judged}`);
   if (row.creep) say(`Its share of the budget crept from ${formatScore(row.creep.first)} to ${formatScore(row.creep.latest)}`);
   const decode = (text, value) => [...decodeBase64(text)].map((step) => (step === scale.none ? undefined : value(step)));
@@ -116,7 +117,9 @@ function showRows() {
 // Merge `change` into the current filter, and show the first page of the rows that match.
 function applyFilter(change) {
   Object.assign(filter, change);
-  matching = rows.filter((row) => (!filter.label || hasLabel(row, filter.label)) && `${row.case} ${row.mode}`.toLowerCase().includes(filter.text));
+  Object.assign(byId("cause"), { hidden: !filter.cause, textContent: filter.cause ? `cause ${filter.cause.number} ×` : "" });
+  if (change.cause) byId("search").value = "";
+  matching = (filter.cause?.rows ?? rows).filter((row) => (!filter.label || hasLabel(row, filter.label)) && `${row.case} ${row.mode}`.toLowerCase().includes(filter.text));
   for (const button of byId("labels").children) button.ariaPressed = button.value === filter.label;
   pageStart = 0;
   showRows();
@@ -124,6 +127,8 @@ function applyFilter(change) {
 
 byId("verdict").textContent = summary.verdict;
 byId("headline").textContent = `From ${nameOf(runs[0])} to ${nameOf(runs.at(-1))}. Click a case for its budget and time.`;
+for (const causes of summary.causes) showCauses(causes, rows, (cause) => applyFilter({ text: "", label: "", cause }));
+byId("cause").onclick = () => applyFilter({ cause: null });
 for (const note of summary.notes) add(byId("findings"), "li", note);
 for (const [name, colour] of LEGEND) {
   const key = add(byId("legend"), "span");

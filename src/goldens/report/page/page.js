@@ -7,7 +7,7 @@ const { summary, edges, rows } = JSON.parse(document.getElementById("data").text
 const PAGE_ROWS = 100;
 const LEVELS = ["unchecked", "bad", "neutral", "good"]; // worst first
 const labels = Object.keys(summary.counts);
-const filter = { text: "", mode: "", label: "", cell: null, module: null };
+const filter = { text: "", mode: "", label: "", cause: null, cell: null, module: null };
 let matching = []; // the rows that pass the filter
 let pageStart = 0; // the index in `matching` of the top row on the page
 
@@ -15,7 +15,7 @@ let pageStart = 0; // the index in `matching` of the top row on the page
 const unique = (key) => [...new Set(rows.map((row) => row[key] || ""))].sort();
 const isProblem = (row) => LEVELS.indexOf(row.level) < 2;
 
-// Fill in the header: the verdict, the findings and the environment.
+// Fill in the header: the verdict, the likely causes, the findings and the environment.
 function showSummary() {
   document.title = `${summary.title}: ${summary.verdict}`;
   byId("title").textContent = summary.title;
@@ -23,6 +23,7 @@ function showSummary() {
   Object.assign(byId("verdict"), { textContent: summary.verdict, className: ["good", "bad", "unchecked"][summary.exit_code] });
   const headline = ["device", "chip", "torch", "torch_npu", "cann", "stand_in", "old", "new", "versions"];
   byId("headline").textContent = headline.filter((key) => key in summary.facts).map((key) => `${key} ${summary.facts[key]}`).join("  ·  ");
+  showCauses(summary.causes, rows, (cause) => applyFilter({ text: "", mode: "", label: "", cell: null, module: null, cause }));
   for (const text of [...summary.problems, ...summary.findings]) add(byId("findings"), "li", text);
   if (summary.policy_lines) add(byId("findings").lastChild, "pre", summary.policy_lines);
   for (const [key, value] of Object.entries(summary.facts)) {
@@ -75,6 +76,7 @@ function showControls() {
   }
   byId("search").oninput = (event) => applyFilter({ text: event.target.value.toLowerCase() });
   byId("mode").onchange = (event) => applyFilter({ mode: event.target.value });
+  byId("cause").onclick = () => applyFilter({ cause: null });
   byId("cell").onclick = () => applyFilter({ cell: null });
   byId("module").onclick = () => applyFilter({ module: null });
   byId("previous").onclick = () => showPage(pageStart - PAGE_ROWS);
@@ -83,12 +85,14 @@ function showControls() {
 
 // Merge `change` into the current filter, and show the first page of the rows that match.
 function applyFilter(change) {
-  const { text, mode, label, cell, module } = Object.assign(filter, change);
-  matching = (module ? module.rows : rows).filter((row) =>
+  const { text, mode, label, cause, cell, module } = Object.assign(filter, change);
+  if (change.cause) byId("search").value = byId("mode").value = "";
+  matching = (cause?.rows ?? module?.rows ?? rows).filter((row) =>
     (!mode || row.mode === mode) && (!label || row.label === label) &&
     (!cell || (opOf(row) === cell.op && (row.dtype || "") === cell.dtype)) &&
     (!text || `${row.case} ${row.op || ""} ${row.op_title || ""} ${row.message || ""}`.toLowerCase().includes(text)));
   for (const button of byId("labels").children) button.setAttribute("aria-pressed", button.value === label);
+  Object.assign(byId("cause"), { hidden: !cause, textContent: cause ? `cause ${cause.number} ×` : "" });
   Object.assign(byId("cell"), { hidden: !cell, textContent: cell ? `${cell.op} ${cell.dtype} ×` : "" });
   Object.assign(byId("module"), { hidden: !module, textContent: module ? `${module.path} ×` : "" });
   showPage(0);
@@ -126,6 +130,7 @@ function detailOf(row) {
   const line = Object.assign(document.createElement("tr"), { className: "detail" });
   const cell = Object.assign(add(line, "td"), { colSpan: 5 });
   add(cell, "pre", [`${row.case}  ${row.op || ""}`, row.message].filter(Boolean).join("\n"));
+  if (row.cause) add(cell, "p", row.cause, "note");
   for (const note of row.notes || []) add(cell, "p", note, "note");
   if (row.catches !== undefined) {
     add(cell, "p", `its golden is sure to catch ${row.catches ? `a relative error of ${row.catches}` : "any difference"}`, "note");

@@ -48,7 +48,7 @@ function showModule(line, module, depth) {
   const name = add(heading, "button", module.name);
   name.title = `Show the cases of ${module.path}`;
   name.onclick = () => {
-    applyFilter({ module });
+    applyFilter({ module, cause: null });
     byId("controls").scrollIntoView();
   };
   add(heading, "span", depth && module.own.length ? module.own[0].module.kind : "", "kind");
