@@ -27,7 +27,19 @@ LAYERS = [
     {"arrays"},
     {"errors", "limits", "version"},
 ]
-EXECUTION_LAYERS = ["executor", "sources", "replay", "record", "budgets", "tracing", "calling", "devices", "base"]
+EXECUTION_LAYERS = [
+    "executor",
+    "preloading",
+    "compile_cache",
+    "sources",
+    "replay",
+    "record",
+    "budgets",
+    "tracing",
+    "calling",
+    "devices",
+    "base",
+]
 
 
 @cache

@@ -37,6 +37,7 @@ def phases():
     from goldens.engine.options import make_target
     from goldens.engine.session import Session
     from goldens.execution.executor import Executor
+    from goldens.execution.preloading import Preloaded
     from goldens.model.tasks import Setup
     from goldens.store.store import Store
     from goldens.suites.selection import Selection
@@ -44,7 +45,7 @@ def phases():
     session = Session(Store(STORE), make_target("cpu", "eager"))
     batches = session.batches(session.plan(Selection(SUITES, "core")), "eager", 1)
     tasks = [session.task(case, "eager") for batch in batches for case in batch]
-    executor = Executor(Setup(), lambda finished: None, lambda calling: None)
+    executor = Executor(Preloaded(Setup(), with_compiler=False), 0, lambda finished: None, lambda calling: None)
     with tempfile.TemporaryFile() as log, cProfile.Profile() as profile:
         stderr = os.dup(2)
         os.dup2(log.fileno(), 2)  # a worker reads its own log

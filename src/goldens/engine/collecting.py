@@ -31,7 +31,7 @@ from goldens.model.collection import (
 from goldens.store.store import Store, check_name, input_file
 from goldens.store.writer import Writer
 from goldens.suites.catalog import suite_files
-from goldens.workers.process import module_command, torch_variables
+from goldens.workers.child_process import module_command, torch_variables
 
 # The comment at the start of a suite's cases, which shows the command that wrote them.
 _HEADING = re.compile(rb"^# (Captured from|Adopted from|From PyTorch's|Generated with|Shrunk from) ", re.MULTILINE)

@@ -15,6 +15,7 @@ from goldens.model.device_names import check_device
 from goldens.model.ops import canonical_op, is_function
 from goldens.model.results import MODES
 from goldens.model.tasks import Kernel, Source
+from goldens.store import cache_folders
 from goldens.suites import text
 
 REPLAY_TIMEOUT = 600.0  # seconds for each case
@@ -44,7 +45,7 @@ class Target:
     allow_code: bool = False  # the Python code in a bundle may run
     any_soc: bool = False  # cases that are marked for other chips run too
     timeout: float = REPLAY_TIMEOUT  # seconds for each case
-    compile_cache: str = ""  # an absolute path, or empty to keep no compiled code between runs
+    compile_cache: str = ""  # the folder that keeps compiled code: an absolute path, "off", or "" for the default
     repeat: int = 1  # how many times each call is made and judged
     timed: bool = False
 
@@ -80,7 +81,7 @@ def make_target(
         dict.fromkeys(mode.strip() for mode in (modes.split(",") if isinstance(modes, str) else modes))
     )
     check_keys(requested_modes or [""], MODES, "mode")
-    cache = compile_cache or os.environ.get("GOLDENS_COMPILE_CACHE")
+    cache = compile_cache or os.environ.get("GOLDENS_COMPILE_CACHE", "")
     return Target(
         device_name,
         sorted({int(card) for card in cards.split(",")}) if colon else [0],
@@ -94,7 +95,7 @@ def make_target(
         allow_code,
         any_soc,
         check_timeout(timeout),
-        os.path.abspath(cache) if cache else "",
+        str(cache) if cache in ("", cache_folders.OFF) else os.path.abspath(os.path.expanduser(cache)),
         min(repeat, _MAX_REPEATS),
         timed,
     )

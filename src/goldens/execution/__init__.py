@@ -2,7 +2,8 @@
 
 The package has these layers. Each may import only the layers after it, which tests/test_architecture.py checks.
 
-1. ``executor``: receives a worker's tasks, and passes each to the layer that does it.
+1. ``executor``: receives a worker's tasks, and passes each to the layer that does it. It starts from the state that
+   ``preloading`` has made in the fork server, and ``compile_cache`` chooses where its compilers write.
 2. ``sources``: makes cases from Python suites, OpInfo, existing tests and running models.
 3. ``replay``: runs a case on a device, and judges the result against its golden.
 4. ``record``: runs a case on the CPU, and makes its golden.

@@ -3,23 +3,20 @@
 workers/main.py creates one ``Executor`` and sends its answers back. model/tasks.py defines the tasks and the answers.
 """
 
-import hashlib
-import importlib.metadata
-import json
-import os
-import subprocess
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property
 
+import numpy as np
 import torch
 
 from goldens.errors import GoldensError, describe_exception
-from goldens.execution.base import environment, host_memory
+from goldens.execution import compile_cache
+from goldens.execution.base import host_memory
 from goldens.execution.base.file_reads import FileReads
-from goldens.execution.base.loaded_code import LoadedCode
 from goldens.execution.calling import user_code
 from goldens.execution.devices import open_device
+from goldens.execution.preloading import Preloaded, kernel_and_extension_folders
+from goldens.execution.replay.attempt import RunAgain
 from goldens.execution.replay.case_runner import CaseRunner
 from goldens.execution.replay.replayer import Replayer
 from goldens.model.identity import Code, comparable_code, identifying_entries
@@ -27,6 +24,7 @@ from goldens.model.tasks import (
     Answer,
     BatchTask,
     Calling,
+    CallOrder,
     CheckTask,
     DryRunResult,
     DryRunTask,
@@ -42,6 +40,7 @@ from goldens.model.tasks import (
     SamplesTask,
     Setup,
     SignatureTask,
+    Source,
     Task,
 )
 from goldens.store import fingerprints
@@ -56,12 +55,17 @@ class Executor:
     """
 
     def __init__(
-        self, setup: Setup, on_preparing: Callable[[bool], None], before_call: Callable[[Calling], None]
+        self,
+        preloaded: Preloaded,
+        card: int,
+        on_preparing: Callable[[bool], None],
+        before_call: Callable[[Calling], None],
     ) -> None:
-        """Configure the process, open the device, and load the user's extensions and kernels.
+        """Open the device, and load the user's extensions and kernels.
 
         Args:
-            setup: The parent's first message, which says what this worker is for.
+            preloaded: The state that this process has from the fork server, with the setup that says what it is for.
+            card: The index of the accelerator to use.
             on_preparing: Called with False before one-off work that no case's timeout should include, such as loading a
                 compiler, and with True after it.
             before_call: Sends the parent what it must know if the next call kills this process.
@@ -69,35 +73,29 @@ class Executor:
         Raises:
             GoldensError: If the device, the backend or the user's code cannot be loaded.
         """
-        if setup.replays:
-            host_memory.keep_freed_memory()
-        else:
-            host_memory.release_large_blocks()
+        self._preloaded, self._loaded_code, setup = preloaded, preloaded.loaded_code, preloaded.setup
+        torch.default_generator.seed()  # every fork has the server's random state
+        np.random.seed()
+        if setup.compile_cache:  # user code may call torch.compile itself, and its graphs must not be kept
+            compile_cache.use_scratch(setup.scratch)
         if setup.memory_bytes:
             host_memory.limit_memory(setup.memory_bytes)
-        torch.set_num_threads(1)  # the result of a float32 sum depends on the number of threads
-        environment.set_up(setup.device)
-        environment.keep_out_of_current_folder(setup.scratch)
-        device = open_device(setup.device, setup.card)
+        device = open_device(setup.device, card)
         self.environment = device.environment()
-        self._loaded_code = LoadedCode(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
-        self.code = (
-            self._loaded_code.collect_new() + self._loaded_code.describe_kernel_folders(device.kernel_folders())
-            if setup.replays
-            else []
-        )
-        if setup.backend and setup.compile_cache:
-            folder = os.path.join(setup.compile_cache, _cache_key(self.environment, self.code, setup.backend))
-            os.environ.update(TORCHINDUCTOR_CACHE_DIR=folder, TRITON_CACHE_DIR=os.path.join(folder, "triton"))
+        self.code = list(preloaded.code)
+        if setup.replays:
+            self.code += self._loaded_code.collect_new()
+            self.code += self._loaded_code.describe_kernel_folders(device.kernel_folders())
         runner = CaseRunner(device, setup.backend, setup.scratch, on_preparing, before_call)
-        runner.has_extensions = bool(setup.imports)
+        runner.has_extensions, runner.before_compiling = bool(setup.imports), self._before_compiling
         self._load_user_code(setup)
         self._replayer = Replayer(setup, device, runner)
         if setup.backend not in ("", "inductor"):
             from goldens.execution.base.compiling import check_backend
 
             check_backend(setup.backend)
-        self._on_preparing = on_preparing
+        self._on_preparing, self._runner = on_preparing, runner
+        self._suite: Source | None = None  # the Python suite whose code has run
         self._record: Callable[[RecordTask], Recorded] | None = None
 
     def _load_user_code(self, setup: Setup) -> None:
@@ -107,7 +105,7 @@ class Executor:
         self.code += dict.fromkeys(
             self._loaded_code.add_sent_source(kernel.source) for kernel in setup.kernels.values()
         )
-        user_code.reject_ambiguous_imports(_kernel_and_extension_folders(setup))
+        user_code.reject_ambiguous_imports(kernel_and_extension_folders(setup))
         for name in setup.imports:
             user_code.import_extension(name)
         for kernel in setup.kernels.values():
@@ -115,7 +113,25 @@ class Executor:
         if setup.replays and (imported := self._loaded_code.collect_new()):
             self.environment["imported_code"] = fingerprints.of_text(str(_names_and_digests(imported)))
             self.code += imported
+        self._cache_identity = [identifying_entries(self.environment), _names_and_digests(self.code), setup.backend]
         self.code += self._loaded_code.current_versions(setup.earlier_code, self.code)
+
+    def _choose_cache_folder(self) -> None:
+        """Send compiled code to the folder for this device, the code of the set-up, and the Python suite if any."""
+        suite = self._suite and [self._suite.text, self._suite.helpers]
+        compile_cache.use_folder(self._preloaded.setup.compile_cache, [*self._cache_identity, suite])
+
+    def _before_compiling(self, order: CallOrder) -> None:
+        """Prepare for this worker's first compilation, which is for a case with the call order ``order``.
+
+        Raises:
+            RunAgain: If user code has set a variable of the compiler after the compiler was preloaded.
+        """
+        if self._preloaded.has_missed_variables():
+            raise RunAgain(order)
+        self._choose_cache_folder()
+        if self._preloaded.setup.backend == "inductor":
+            compile_cache.protect_cpp_builds()
 
     def run(self, tasks: list[Task]) -> Iterator[Answer]:
         """Run one batch of ``tasks`` in order, and yield an answer for each.
@@ -137,7 +153,12 @@ class Executor:
         if task.code:
             self._loaded_code.watch_user_code()
             self._loaded_code.ignore(task.code)  # the digest of the run's selected cases already covers this file
+            if task.code != self._suite:
+                self._suite = task.code
+                if self._runner.compiler_problem is not None:  # this worker has compiled before
+                    self._choose_cache_folder()
         answer = self._replayer.replay(task, ends_unit)
+        answer.sets_compiler_variables = bool(answer.again) and self._preloaded.has_missed_variables()
         answer.result.code = self._loaded_code.collect_new()
         return answer
 
@@ -191,38 +212,6 @@ class Executor:
             return Refused(describe_exception(error))
 
 
-def _kernel_and_extension_folders(setup: Setup) -> list[str]:
-    folders = [os.path.dirname(kernel.source.path) for kernel in setup.kernels.values()]
-    return folders + [user_code.locate_extension(name)[0] for name in setup.imports]
-
-
-def _own_folders(setup: Setup) -> list[str]:
-    """Return the folders that may hold the user's own code: the current one, those of its files, and PYTHONPATH."""
-    folders = [os.getcwd(), *_kernel_and_extension_folders(setup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    return [folder for folder in folders if os.path.realpath(folder) != "/"]
-
-
 def _names_and_digests(loaded: list[Code]) -> list[tuple[str, str]]:
     """Return the sorted (name, digest) pairs of ``loaded``. Unlike paths, these are the same on every machine."""
     return sorted((code.name, code.digest) for code in comparable_code(loaded))
-
-
-def _cache_key(environment: dict[str, str], loaded: list[Code], backend: str) -> str:
-    """Return the name of the compile cache's subfolder for this environment, this ``loaded`` code and ``backend``.
-
-    The name changes with any upgrade or edit of a package, a library, CANN, the driver or the C++ compiler. Each such
-    change therefore starts with an empty cache.
-    """
-    packages = sorted(f"{package.name}=={package.version}" for package in importlib.metadata.distributions())
-    compiler = ""
-    with suppress(OSError):
-        compiler = subprocess.run([os.environ.get("CXX", "g++"), "--version"], capture_output=True, text=True).stdout
-    parts = [
-        identifying_entries(environment),
-        environment["capability"],
-        _names_and_digests(loaded),
-        backend,
-        packages,
-        compiler,
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:24]

@@ -23,6 +23,8 @@ _LFS_POINTER = b"version https://git-lfs"
 # A replay also calls a kernel with other values than the case's own, to expose one that keeps earlier inputs. This says
 # which values come first. See execution/replay/other_values.py.
 CallOrder: TypeAlias = Literal["other_first", "own_first", "own_only"]
+# What the fork server imports before it forks: torch and the compiler, only torch and the device's library, or nothing.
+Preload: TypeAlias = Literal["compiler", "torch", "nothing"]
 
 
 class Blob(msgspec.Struct, frozen=True, gc=False, array_like=True):
@@ -87,19 +89,18 @@ class Kernel(msgspec.Struct, frozen=True):
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """The first message to a worker, which configures it. The defaults are those for recording on the CPU."""
+    """What a command's workers are for. The defaults are those for recording on the CPU."""
 
     replays: bool = False  # whether the worker will replay cases
     device: str = "cpu"
-    card: int = 0  # the index of the accelerator to use
     backend: str = ""  # the backend for torch.compile; empty if nothing is compiled
     kernels: dict[str, Kernel] = {}  # the user's kernels, by the op that each replaces
     imports: tuple[str, ...] = ()  # modules or files to import first, such as those that register custom ops
     any_soc: bool = False  # also run the cases that name other chips
     policy: list[PolicyRule] = []
-    compile_cache: str = ""  # a folder that keeps compiled code between runs
+    compile_cache: str = ""  # as in ``Target``; workers/fork_server.py replaces it with the folder on its machine
     keep_bytes: int = 0  # the wrong tensors of a case are sent back if they are no larger than this
-    scratch: str = ""  # a temporary folder that is deleted when the run ends; workers/process.py sets it
+    scratch: str = ""  # a temporary folder that is deleted when the run ends; workers/fork_server.py sets it
     earlier_code: list[Code] = []  # when a run is resumed: the code that it had loaded, for the worker to digest again
     variables: dict[str, str] = {}  # environment variables to set in the worker
     memory_bytes: int = 0  # an allocation beyond this limit fails; 0 for no limit
@@ -189,7 +190,7 @@ Task: TypeAlias = EvaluateTask | RecordTask | ReplayTask | Question
 
 
 class Ready(msgspec.Struct, tag=True):
-    """A worker's reply to its ``Setup``: its environment, its machine's name, and the code that it has loaded."""
+    """A worker's first message: its environment, its machine's name, and the code that it has loaded."""
 
     environment: dict[str, str]
     node: str
@@ -264,6 +265,7 @@ class Replayed(msgspec.Struct, tag=True):
     outputs: bytes | None = None  # an HDF5 file of the failing tensors
     needs_new_worker: bool = False  # the worker may be damaged, and must be replaced by a fresh one
     again: CallOrder | None = None  # if set, the case must run again in a fresh worker, with this order of values
+    sets_compiler_variables: bool = False  # user code sets them, so the compiler must be imported after that code
 
 
 class Died(msgspec.Struct, tag=True):

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 _LENGTH = struct.Struct("<Q")
+CARD = struct.Struct("<I")  # a request to the fork server: the index of the new worker's card
 
 
 class Channel:

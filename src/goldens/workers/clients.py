@@ -3,7 +3,6 @@
 In a search, the next task depends on the last answer, so the tasks cannot be sent in batches as ``Pool`` does.
 """
 
-import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from contextlib import ExitStack
 from typing import TypeVar
 
 from goldens.model.tasks import Answer, Setup, Task
+from goldens.workers.fork_server import ForkServer
 from goldens.workers.slot import Batch, Done, LocalSlot
 
 _Item = TypeVar("_Item")
@@ -18,15 +18,18 @@ _Result = TypeVar("_Result")
 
 
 class WorkerClient(ExitStack):
-    """One worker process, which starts with the first task and is replaced when it dies.
+    """One worker process, which is replaced when it dies.
 
-    Use it as a context manager, which kills the worker on exit. ``timeout`` is in seconds, for each task.
+    Use it as a context manager, which kills the worker on exit. ``workers`` is a fork server to share, or the setup for
+    a new one, which starts at once. ``timeout`` is in seconds, for each task.
     """
 
-    def __init__(self, setup: Setup, timeout: float) -> None:
+    def __init__(self, workers: Setup | ForkServer, timeout: float, card: int = 0) -> None:
         super().__init__()
-        scratch = self.enter_context(tempfile.TemporaryDirectory(prefix="goldens-", ignore_cleanup_errors=True))
-        self.slot = LocalSlot(setup, timeout, scratch)
+        if isinstance(workers, Setup):
+            workers = self.enter_context(ForkServer(workers))
+            workers.start()
+        self.slot = LocalSlot(workers, timeout, card)
         self.callback(self.slot.finish)
         self.callback(self.slot.abort)
 
@@ -41,7 +44,7 @@ class WorkerClients(ExitStack):
 
     def __init__(self, setup: Setup, timeout: float, jobs: int) -> None:
         super().__init__()
-        self._setup, self._timeout = setup, timeout
+        self._server, self._timeout = self.enter_context(ForkServer(setup)), timeout
         self._clients: dict[int, WorkerClient] = {}  # by thread id
         self._client_stack = self.enter_context(ExitStack())
         self._threads = ThreadPoolExecutor(jobs)
@@ -54,7 +57,7 @@ class WorkerClients(ExitStack):
     def client_of_this_thread(self) -> WorkerClient:
         """Return the client that belongs to the calling thread. Its worker starts with its first task."""
         if (thread := threading.get_ident()) not in self._clients:
-            self._clients[thread] = self._client_stack.enter_context(WorkerClient(self._setup, self._timeout))
+            self._clients[thread] = self._client_stack.enter_context(WorkerClient(self._server, self._timeout))
         return self._clients[thread]
 
     def _stop(self) -> None:

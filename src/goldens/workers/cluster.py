@@ -23,6 +23,7 @@ from goldens.errors import GoldensError, describe_exception
 from goldens.model.results import Incident
 from goldens.model.tasks import Ready, RecordTask, Refused, ReplayTask, Setup, Task
 from goldens.version import __version__
+from goldens.workers.fork_server import ForkServer
 from goldens.workers.pool import Pool
 from goldens.workers.slot import Batch, Done, LocalSlot, Lost, Slot
 
@@ -149,17 +150,17 @@ class RayPool(Pool):
 class _Actor:
     """The Ray actor that holds a ``LocalSlot`` on a node. Its methods take and return MessagePack bytes.
 
-    The worker is a child process of the actor, so a case that kills the worker does not look like a lost node.
+    The worker is a separate process, so a case that kills the worker does not look like a lost node.
     """
 
     def __init__(self, setup: bytes, timeout: float, version: str) -> None:
         import ray
 
         self._node, self._version = ray.get_runtime_context().get_node_id()[:8], version
-        self._scratch = tempfile.TemporaryDirectory(prefix="goldens-", ignore_cleanup_errors=True)
         decoded = msgspec.msgpack.decode(setup, type=Setup)
         cards = visible_cards(decoded.device, ray.get_runtime_context().get_accelerator_ids())
-        self._slot = LocalSlot(replace(decoded, variables=decoded.variables | cards), timeout, self._scratch.name)
+        self._server = ForkServer(replace(decoded, variables=decoded.variables | cards))
+        self._slot = LocalSlot(self._server, timeout)
 
     def start(self) -> bytes:
         """Start the worker and return ``Ready``. Return ``Refused`` if that fails, or if goldens' version differs."""
@@ -183,8 +184,8 @@ class _Actor:
         )
 
     def finish(self) -> bytes:
-        """Let the worker exit, delete the scratch folder, and return the incident or None."""
-        with self._scratch:
+        """Let the worker exit, stop the fork server, and return the incident or None."""
+        with self._server:
             return _encode(self._slot.finish())
 
     def _with_node_id(self, ready: Ready) -> Ready:

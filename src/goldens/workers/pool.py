@@ -5,7 +5,6 @@ from a shared queue and waits for the worker's answers. The threads pass all ans
 through an event queue. An *incident* is a crash that cannot be blamed on a single case.
 """
 
-import tempfile
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -13,12 +12,11 @@ from contextlib import ExitStack
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
-import msgspec
-
 from goldens.errors import GoldensError
 from goldens.model.results import Incident
 from goldens.model.tasks import Answer, Ready, Setup, Task
 from goldens.workers import capacity
+from goldens.workers.fork_server import ForkServer
 from goldens.workers.slot import Batch, Done, LocalSlot, Lost, Slot
 
 _MAX_LOST_NODES = 3  # how often one batch is sent again after its cluster node was lost
@@ -48,23 +46,18 @@ class Pool(ExitStack):
         self._started: list[Ready] = []
         self._starting: set[Slot] = set()
         self._losses: Counter[int] = Counter()  # lost nodes, by the id of the batch
-        self._scratch = ""
+        self._server = self.enter_context(ForkServer(setup))
 
     def new_slot(self, number: int) -> Slot:
         """Create the slot with index ``number``, without starting it. A subclass may run its slots elsewhere."""
-        if not self._scratch:
-            self._scratch = self.enter_context(
-                tempfile.TemporaryDirectory(prefix="goldens-", ignore_cleanup_errors=True)
-            )
-        setup = msgspec.structs.replace(self.setup, card=self.cards[number % len(self.cards)])
-        return LocalSlot(setup, self.timeout, self._scratch)
+        return LocalSlot(self._server, self.timeout, self.cards[number % len(self.cards)])
 
     def default_jobs(self, case_bytes: int) -> int:
         """Return how many workers fit, if one case may need ``case_bytes`` of memory."""
         return capacity.default_jobs(self.setup, len(self.cards), case_bytes)
 
     def warm_up(self, jobs: int | None) -> None:
-        """Start the first workers, so that they import torch while the parent plans the run.
+        """Start the first workers, so that torch is imported while the parent plans the run.
 
         This starts one for each card, and at least two if ``jobs`` (by default, the machine's capacity) allows.
         """

@@ -1,14 +1,9 @@
-"""``Worker``: one worker process as its parent sees it, with its start-up, deadlines and exit.
-
-``slot`` uses this class. The other commands that start a child process use the command line and the environment
-variables that are defined here.
-"""
+"""``Worker``: one worker process as the command sees it, with its start-up, deadlines and exit."""
 
 import os
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Sequence
@@ -18,89 +13,55 @@ from pathlib import Path
 import msgspec
 
 from goldens.errors import GoldensError
-from goldens.model.tasks import Answer, Calling, Died, Preparing, Ready, Refused, Setup, Task
-from goldens.workers.channel import Channel
+from goldens.model.tasks import Answer, Calling, Died, Preparing, Ready, Refused, Task
+from goldens.workers.channel import CARD, Channel
 
 START_SECONDS = 900.0  # the time limit for importing torch or loading a compiler, separate from a case's limit
 _LOG_TAIL_BYTES = 3000
-# Workers fill new memory with a pattern, to expose unwritten results. Blocks from malloc's thread cache are not filled.
-_NO_THREAD_CACHE = "glibc.malloc.tcache_count=0"
-# The page faults of a new large tensor take longer than most kernels. Huge pages make them much cheaper.
-_FAST_HEAP_TUNABLES = ("glibc.malloc.hugetlb=1", f"glibc.malloc.top_pad={16 << 20}")
 _decoder = msgspec.msgpack.Decoder(Answer | Ready | Preparing | Calling)
 
 
-def module_command(module: str, *arguments: str) -> list[str]:
-    """Return a command line that runs ``main()`` of ``module`` with ``arguments``, and ends when this process ends.
-
-    The current folder is kept off the child's ``sys.path``, because that folder may be a checkout of torch.
-    """
-    root = str(Path(__file__).parents[2])
-    statements = [
-        f"import sys; sys.path[:] = [*filter(None, sys.path), {root!r}]",
-        f"from goldens.workers.lifetime import die_with; die_with({os.getpid()})",
-        f"from {module} import main; main()",
-    ]
-    return [sys.executable, "-u", "-c", "; ".join(statements), *arguments]
-
-
-def torch_variables() -> dict[str, str]:
-    """Return this process's environment, with torch's automatic loading of device backends turned off.
-
-    Otherwise ``import torch`` fails on a machine that has torch_npu but not CANN, the Ascend toolkit.
-    """
-    return {**os.environ, "TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
-
-
-def worker_variables(scratch: str) -> dict[str, str]:
-    """Return a worker's environment: single threads, compiler caches under ``scratch``, and malloc settings."""
-    tunables = [
-        *_FAST_HEAP_TUNABLES,
-        os.environ.get("GLIBC_TUNABLES"),
-        _NO_THREAD_CACHE,
-    ]  # the last setting of each wins
-    return {
-        "TORCHINDUCTOR_COMPILE_THREADS": "1",
-        **torch_variables(),
-        **dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"),
-        "TORCHINDUCTOR_CACHE_DIR": f"{scratch}/inductor",
-        "TRITON_CACHE_DIR": f"{scratch}/triton",
-        "GLIBC_TUNABLES": ":".join(filter(None, tunables)),
-    }
-
-
 class Worker:
-    """A child process that runs tasks, and the connection to it.
+    """A process that runs tasks, and the connection to it.
 
-    Linux kills the process when the thread that created it ends, so no worker is ever left behind.
+    It is a child of the fork server. Linux kills it when the server ends, so no worker is ever left behind.
     """
 
-    def __init__(self, setup: Setup, scratch: str) -> None:
-        """Start the process and send it ``setup``, without waiting. Its log and caches go in ``scratch``."""
-        ours, theirs = socket.socketpair()
-        self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
-        with theirs:
-            self._process = subprocess.Popen(
-                module_command("goldens.workers.main", str(theirs.fileno())),
-                stdin=subprocess.DEVNULL,
-                stdout=self._log,
-                stderr=self._log,
-                pass_fds=[theirs.fileno()],
-                env=worker_variables(scratch) | setup.variables,
-                start_new_session=True,
-            )
-        self._channel = Channel(ours)
-        threading.Thread(target=self._shut_socket_on_exit, daemon=True).start()
-        self.send(msgspec.structs.replace(setup, scratch=scratch))
+    def __init__(self, server: "subprocess.Popen[bytes]", requests: socket.socket, card: int, scratch: str) -> None:
+        """Ask the fork ``server``, through ``requests``, for a worker on ``card``. This does not wait for it.
 
-    def _shut_socket_on_exit(self) -> None:
+        The worker's log goes in ``scratch``, where the server's log is too.
+        """
+        ours, theirs = socket.socketpair()
+        self._reports, their_reports = socket.socketpair()  # carries the worker's pid, and then its exit status
+        self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
+        self._channel = Channel(ours)
+        self._pid = self._status = 0
+        self._is_killed, self._has_ended = False, threading.Event()
+        with theirs, their_reports, suppress(ConnectionError):  # if the server has died, `_watch` reports that
+            socket.send_fds(requests, [CARD.pack(card)], [theirs.fileno(), their_reports.fileno(), self._log.fileno()])
+        threading.Thread(target=self._watch, args=(server, Path(scratch, "server.log")), daemon=True).start()
+
+    def _watch(self, server: "subprocess.Popen[bytes]", server_log: Path) -> None:
         """Wait for the process to end, and then shut the socket down, so that ``receive`` stops waiting.
 
         The socket would not always close by itself, because a child that the worker forked may hold it open.
         """
+        with suppress(OSError), self._reports.makefile() as reports:
+            for kind, number in map(str.split, reports):
+                if kind == "status":
+                    self._status = int(number)
+                    break
+                self._pid = int(number)
+                if self._is_killed:
+                    self._kill_group()
+            else:  # the server has ended, or the worker was given up before it started
+                self._kill_group()
+                self._status = -signal.SIGKILL if self._is_killed or self._pid else server.wait()
+                os.write(self._log.fileno(), b"" if self._pid else server_log.read_bytes())
         with suppress(OSError):
-            os.waitid(os.P_PID, self._process.pid, os.WEXITED | os.WNOWAIT)
             self._channel.connection.shutdown(socket.SHUT_RDWR)  # messages that were sent already can still be read
+        self._has_ended.set()
 
     def await_ready(self) -> Ready:
         """Wait for the worker's start-up message and return it. Raise ``GoldensError`` if the worker cannot start."""
@@ -115,11 +76,11 @@ class Worker:
         assert isinstance(answer, Refused)
         raise GoldensError(answer.message)
 
-    def send(self, message: Setup | Sequence[Task]) -> None:
-        """Send the setup or a list of tasks. This does not raise if the worker has died."""
+    def send(self, tasks: Sequence[Task]) -> None:
+        """Send a list of tasks. This does not raise if the worker has died."""
         self._channel.connection.settimeout(START_SECONDS)
         with suppress(OSError):  # if the worker has died, `receive` reports that
-            self._channel.send(message)
+            self._channel.send(tasks)
 
     def receive(self, seconds: float) -> Answer | Ready:
         """Return the worker's next answer, or ``Died`` if it crashes or sends nothing for ``seconds``.
@@ -160,15 +121,24 @@ class Worker:
 
     def kill(self) -> None:
         """Kill the worker, and any processes that it started, such as compilers. Any thread may call this."""
-        if self._process.returncode is None:
+        self._is_killed = True
+        if self._pid:
+            self._kill_group()
+        else:
+            with suppress(OSError):
+                self._reports.shutdown(socket.SHUT_RDWR)  # the server may still be importing torch, so do not wait
+
+    def _kill_group(self) -> None:
+        if self._pid and not self._has_ended.is_set():
             with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self._process.pid, signal.SIGKILL)
+                os.killpg(self._pid, signal.SIGKILL)
 
     def stop(self) -> None:
         """Kill the worker, wait for it to end, and close its connection and its log."""
         self.kill()
-        self._process.wait()
+        self._has_ended.wait()
         self._channel.close()
+        self._reports.close()
         self._log.close()
 
     def _await_exit(self) -> str:
@@ -177,8 +147,10 @@ class Worker:
             self._channel.connection.settimeout(10)
             while self._channel.connection.recv(1 << 16):
                 pass
-        self.kill()  # a process that is already exiting keeps its own exit status
-        status = self._process.wait()
+        if not self._has_ended.wait(0 if self._pid else 10):
+            self.kill()  # a process that is already exiting keeps its own exit status
+        self._has_ended.wait()
+        status = self._status
         if status >= 0:
             return f"exited with status {status}" if status else ""
         hint = " (out of memory? try a lower -j)" if status == -signal.SIGKILL else ""

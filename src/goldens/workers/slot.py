@@ -27,10 +27,10 @@ from goldens.model.tasks import (
     RecordTask,
     Replayed,
     ReplayTask,
-    Setup,
     Source,
     Task,
 )
+from goldens.workers.fork_server import ForkServer
 from goldens.workers.process import Worker
 
 _MAX_SUSPECTS = 20
@@ -56,10 +56,10 @@ class Lost(Exception):
 
 
 class Slot(Protocol):
+    """What a pool needs from a slot. ``LocalSlot`` runs its workers here, and ``cluster`` runs them on Ray nodes."""
+
     def start(self) -> Ready:
         """Start a worker, and return its start-up message. Raise ``GoldensError`` if it cannot start."""
-
-    """What a pool needs from a slot. ``LocalSlot`` runs its workers here, and ``cluster`` runs them on Ray nodes."""
 
     def run(self, batch: Batch) -> Iterator[Done | Incident]:
         """Run ``batch``, and yield one ``Done`` for each task, and any incidents. A remote slot may raise ``Lost``."""
@@ -72,13 +72,13 @@ class Slot(Protocol):
 
 
 class LocalSlot:
-    """A slot whose workers are child processes of this process.
+    """A slot whose workers run on this machine.
 
-    Each worker gets ``setup`` and the folder ``scratch``, and has ``timeout`` seconds for each answer.
+    Each worker comes from ``server``, uses ``card``, and has ``timeout`` seconds for each answer.
     """
 
-    def __init__(self, setup: Setup, timeout: float, scratch: str) -> None:
-        self._setup, self._timeout, self._scratch = setup, timeout, scratch
+    def __init__(self, server: ForkServer, timeout: float, card: int = 0) -> None:
+        self._server, self._timeout, self._card = server, timeout, card
         self._worker: Worker | None = None
         self._aborted = False
         self._recent_tasks: deque[str] = deque(maxlen=_MAX_SUSPECTS)  # their labels, the latest first
@@ -88,7 +88,7 @@ class LocalSlot:
     def start(self) -> Ready:
         """Start a worker if there is none, and return its start-up message. Raise ``GoldensError`` if that fails."""
         if self._worker is None:
-            self._worker = worker = Worker(self._setup, self._scratch)
+            self._worker = worker = self._server.new_worker(self._card)
             if self._aborted:
                 self._discard_worker()
                 raise GoldensError("the run was stopped")
@@ -136,6 +136,8 @@ class LocalSlot:
                     tasks[index], earlier_answers[index] = replace(task, order=order), answer
                     if isinstance(answer, Died):
                         pending_incidents.pop(index, None)
+                    elif isinstance(answer, Replayed) and answer.sets_compiler_variables:
+                        self._server.stop_preloading_compiler()
                     self._discard_worker()
                     break
                 answer = _combine_answers(earlier_answers.pop(index, None), answer)

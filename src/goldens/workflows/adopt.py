@@ -29,7 +29,7 @@ from goldens.store.store import Store
 from goldens.store.writer import Writer
 from goldens.suites.catalog import load_suite, suite_files
 from goldens.workers import capacity
-from goldens.workers.process import module_command, worker_variables
+from goldens.workers.child_process import module_command, worker_variables
 
 _TEST_FILE_PATTERNS = ("test_*.py", "*_test.py")
 _MIN_BYTES_PER_FILE = 4 << 30

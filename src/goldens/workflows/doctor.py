@@ -47,16 +47,22 @@ def diagnose(target: Target) -> Iterator[Diagnosis]:
                 continue
             assert isinstance(answer, Recorded)
             task = ReplayTask(case, mode, Blob("the probe", data=answer.file), answer.outputs_digest, {}, None)
-            setup = Setup(replays=True, device=target.device, card=card, backend=backend, imports=target.imports)
-            diagnosis = _attempt(ability, setup, task)[1]
+            setup = Setup(
+                replays=True,
+                device=target.device,
+                backend=backend,
+                imports=target.imports,
+                compile_cache=target.compile_cache,
+            )
+            diagnosis = _attempt(ability, setup, task, card)[1]
             blocker = diagnosis.problem and "it needs eager replay; mend that first"
             yield diagnosis
 
 
-def _attempt(ability: str, setup: Setup, task: Task) -> tuple[Answer | None, Diagnosis]:
-    """Run ``task`` in a new worker. Return its answer (None if the worker could not be used), and the diagnosis."""
+def _attempt(ability: str, setup: Setup, task: Task, card: int = 0) -> tuple[Answer | None, Diagnosis]:
+    """Run ``task`` in a new worker on ``card``. Return its answer (None if the worker could not be used), and the diagnosis."""
     try:
-        with Pool(setup, _TIMEOUT_SECONDS, [setup.card]) as pool:
+        with Pool(setup, _TIMEOUT_SECONDS, [card]) as pool:
             (event,) = (event for event in pool.run([Batch([task])], 1) if isinstance(event, Answered))
     except (GoldensError, OSError) as error:
         problem = str(error) if isinstance(error, GoldensError) else describe_exception(error)

@@ -12,8 +12,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from msgspec.structs import replace
-
 from goldens.arrays.content import Array
 from goldens.engine.as_run import replay_settings_of
 from goldens.engine.collecting import new_suite_path, write_suite
@@ -152,10 +150,9 @@ def shrink(
         raise GoldensError(f"{case.name}: {error}") from None
     session = Session(store, target)
     session.plan(Selection([case.name]))
-    setup = replace(session.pool.setup, card=target.cards[0])
     with (
         Writer(into) as writer,
-        WorkerClient(setup, target.timeout) as device_worker,
+        WorkerClient(session.pool.setup, target.timeout, target.cards[0]) as device_worker,
         WorkerClient(Setup(imports=target.imports), RECORD_TIMEOUT) as cpu_worker,
     ):
         mode, failure_signature = _first_failure(session, device_worker, case)

@@ -32,3 +32,15 @@ def open_device(name: str, card: int = 0) -> Device:
     if getattr(device_class, "name", None) != name:
         raise GoldensError(f"{entry_point.value} is no device called {name}; make it a Device with name = '{name}'")
     return device_class(card)
+
+
+def import_libraries(name: str) -> None:
+    """Import the libraries of the device called ``name``, without opening a card. Only the NPU has any to import.
+
+    Raises:
+        GoldensError: If they do not load.
+    """
+    if name == "npu":
+        from goldens.execution.devices.npu import import_torch_npu
+
+        import_torch_npu()

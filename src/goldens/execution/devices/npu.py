@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 
+from goldens.compare.raising import exception_chain
 from goldens.errors import GoldensError, describe_exception
 from goldens.execution.base import internals, profiler
 from goldens.execution.devices.accelerator import Accelerator
@@ -43,7 +44,7 @@ _FAULT_MESSAGE = re.compile(r"\b507\d{3}\b|The Inner error is reported|NPU out o
 _HF32_SWITCHES = ("matmul_hf32", "conv_hf32")
 
 
-def _import_torch_npu() -> Any:
+def import_torch_npu() -> Any:
     """Import and return torch_npu, with its CPU fallback disabled. Raise ``GoldensError`` if it cannot be loaded."""
     os.environ["TORCH_NPU_FALLBACK_CPU_DISABLE"] = "1"
     # With the task queue on, one failed launch makes torch_npu silently drop all later launches, even if the error was
@@ -71,7 +72,8 @@ class Npu(Accelerator):
     padding_bytes = 32
 
     def __init__(self, card: int) -> None:
-        self._torch_npu = _import_torch_npu()
+        self._torch_npu = import_torch_npu()
+        self._has_task_queue = os.environ["TASK_QUEUE_ENABLE"] != "0"
         super().__init__(card)
         self._chip = str(self.api.get_device_name(card))
         self._check_profiler_sees_downloads()
@@ -219,8 +221,14 @@ class Npu(Accelerator):
         return super().is_fault(error) or bool(_FAULT_MESSAGE.search(text))
 
     def is_usable_after(self, error: BaseException) -> bool:
-        """Return False, because torch_npu may silently drop later launches after any error."""
-        return False
+        """Return False after a fault. With the task queue on, return True only if dynamo itself raised the error.
+
+        After a queued launch has failed, torch_npu silently drops all later launches, and only its error shows that.
+        """
+        causes = exception_chain(error)
+        if self._has_task_queue:
+            return all(type(cause).__module__.startswith("torch._dynamo") for cause in causes)
+        return not any(map(self.is_fault, causes))
 
 
 def _takes_format(tensor: torch.Tensor) -> bool:

@@ -36,7 +36,7 @@ from goldens.execution.replay.attempt import Attempt, CaseEnded, RunAgain
 from goldens.execution.replay.call_sequence import CallSequence, RaisedCall, ReturnedCall
 from goldens.model.golden import GoldenMeta
 from goldens.model.ops import short_name
-from goldens.model.tasks import Calling
+from goldens.model.tasks import Calling, CallOrder
 
 if TYPE_CHECKING:
     from goldens.execution.base.compiling import Compiled
@@ -52,6 +52,7 @@ class CaseRunner:
 
     Attributes:
         has_extensions: Set this if ``--import`` has loaded code, since any op may then run user code.
+        before_compiling: Called with the case's call order before the compiler is tested. It may raise ``RunAgain``.
         compiler_problem: Why ``torch.compile`` does not work here, "" if it does, or None if it has not been tried.
         is_broken: Whether the device must not be used again in this process.
     """
@@ -89,6 +90,7 @@ class CaseRunner:
         )
         self._generator_watch: GeneratorWatch | None = None
         self.has_extensions = False
+        self.before_compiling: Callable[[CallOrder], None] = lambda order: None
         self.compiler_problem: str | None = None
         self.is_broken = False
 
@@ -399,6 +401,7 @@ class CaseRunner:
         self._switches_read_by_compiler = read_once
         if self.compiler_problem is None:
             self._on_preparing(False)
+            self.before_compiling(attempt.order)
             switches = {name: value for name, value in self._default_switches.items() if name not in read_once}
             with process_state.isolated_settings({process_state.CURRENT_FOLDER: self._scratch, **switches}):
                 from goldens.execution.replay.compiler_check import compiler_problem

@@ -1,0 +1,119 @@
+"""Do once, in the fork server, the work that every worker needs and that a fork can safely inherit.
+
+A process that has opened a device cannot be forked: CUDA raises in the child, and torch_npu hangs. ``import torch_npu``
+makes no call to the driver, but ``import torch_npu._inductor`` opens a card, so each worker imports that itself.
+Another release of a library may differ, so ``can_fork`` checks the process afterwards.
+"""
+
+import importlib
+import os
+import re
+from contextlib import suppress
+
+import psutil
+import torch
+
+from goldens.execution import compile_cache
+from goldens.execution.base import environment, host_memory
+from goldens.execution.base.loaded_code import LoadedCode
+from goldens.execution.calling import user_code
+from goldens.execution.devices import import_libraries
+from goldens.model.device_names import BUILT_IN_DEVICES
+from goldens.model.tasks import Setup
+
+_RECORDING_MODULES = ("goldens.execution.record.recorder", "goldens.execution.record.dry_run")
+_COMPILER_MODULES = ("torch._dynamo", "goldens.execution.replay.compiler_check")
+# The variables that dynamo and inductor may read while they are imported.
+_COMPILER_VARIABLES = re.compile(r"(?!.*_(DIR|AUTOLOAD)$)(.*(TORCH|INDUCTOR|DYNAMO|AOT_).*|CXX|ATEN_.*)")
+_HARMLESS_DEVICE_FILES = re.compile(r"/dev/(null|u?random|shm/.*)")
+
+
+class Preloaded:
+    """The state that each worker starts from.
+
+    Attributes:
+        setup: What the workers are for.
+        loaded_code: Tracks the code that this process loads.
+        code: The code that is loaded so far, with its digests. It is empty for recording.
+    """
+
+    def __init__(self, setup: Setup, with_compiler: bool) -> None:
+        """Configure the process, and import the device's libraries. If ``with_compiler``, import the compiler too.
+
+        Raises:
+            GoldensError: If the device's libraries do not load, or the compile cache cannot be used.
+        """
+        self.setup = setup
+        if setup.replays:
+            host_memory.keep_freed_memory()
+        else:
+            host_memory.release_large_blocks()
+        torch.set_num_threads(1)  # the result of a float32 sum depends on the number of threads
+        environment.set_up(setup.device)
+        environment.keep_out_of_current_folder(setup.scratch)
+        import_libraries(setup.device)
+        for module in () if setup.replays else _RECORDING_MODULES:
+            importlib.import_module(module)
+        if setup.compile_cache:
+            compile_cache.set_up(setup.compile_cache)
+        self._is_half_imported = False
+        self._variables_at_import: dict[str, str] | None = None
+        # The package of an added device may need to be imported before the compiler.
+        if with_compiler and setup.device in BUILT_IN_DEVICES:
+            self._import_compiler()
+        self.loaded_code = LoadedCode(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
+        self.code = self.loaded_code.collect_new() if setup.replays else []
+
+    def _import_compiler(self) -> None:
+        try:
+            for module in _COMPILER_MODULES:
+                importlib.import_module(module)
+            from goldens.execution.base import compiler_warm_up
+
+            compiler_warm_up.import_backend(self.setup.backend)
+            if self.setup.backend == "inductor":
+                compile_cache.protect_cpp_builds()
+        except Exception:  # a worker that imports it again will report the cause, and only for the compiled cases
+            self._is_half_imported = True
+            return
+        if (self.setup.device, self.setup.backend) == ("cpu", "inductor"):
+            compiler_warm_up.prepare_inductor_for_cpu()
+        self._variables_at_import = _compiler_variables()
+
+    def can_fork(self) -> bool:
+        """Return whether this process is safe to fork: it has one thread and no child, and has opened no device."""
+        process = psutil.Process()
+        apis = (getattr(torch, name) for name in ("cuda", "xpu", "npu") if hasattr(torch, name))
+        is_initialized = any(api.is_initialized() for api in apis if hasattr(api, "is_initialized"))
+        is_alone = process.num_threads() == 1 and not process.children()
+        return is_alone and not (self._is_half_imported or is_initialized or _has_device_file_open())
+
+    def has_missed_variables(self) -> bool:
+        """Return whether user code has changed a variable that the preloaded compiler may have read already."""
+        return self._variables_at_import not in (None, _compiler_variables())
+
+
+def kernel_and_extension_folders(setup: Setup) -> list[str]:
+    """Return the folders of the files that were given with ``--impl`` and ``--import``."""
+    folders = [os.path.dirname(kernel.source.path) for kernel in setup.kernels.values()]
+    return folders + [user_code.locate_extension(name)[0] for name in setup.imports]
+
+
+def _own_folders(setup: Setup) -> list[str]:
+    """Return the folders that may hold the user's own code: the current one, those of its files, and PYTHONPATH."""
+    folders = [os.getcwd(), *kernel_and_extension_folders(setup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    return [folder for folder in folders if os.path.realpath(folder) != "/"]
+
+
+def _compiler_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if _COMPILER_VARIABLES.fullmatch(name)}
+
+
+def _has_device_file_open() -> bool:
+    """Return whether this process has a file such as /dev/davinci0 or /dev/nvidiactl open."""
+    for descriptor in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):  # the listing's own descriptor
+            path = os.readlink(f"/proc/self/fd/{descriptor}")
+            if path.startswith("/dev/") and not _HARMLESS_DEVICE_FILES.fullmatch(path):
+                return True
+    return False
