@@ -4,9 +4,10 @@ Each case draws new inputs, computes a CPU reference, runs the op again on a cop
 torch.testing.assert_close. The second run is also on the CPU, in place of a device. The addmm case is left out: its
 float16 product takes about 8 s on a CPU, which would hide everything else.
 
-Run it as `python -m tools.speed.live_baseline`.
+Run it as `python -m tools.speed.live_baseline`. With `--compiled`, the second run is under torch.compile.
 """
 
+import sys
 from itertools import product
 
 import numpy as np
@@ -46,5 +47,11 @@ if __name__ == "__main__":
     for tensor, op in core_cases():
         count += 1
         on_device = tensor.clone()
-        torch.testing.assert_close(op(on_device), op(tensor))
+        if "--compiled" in sys.argv:
+            torch.compiler.reset()
+            compiled = torch.compile(op, fullgraph=True, dynamic=False)
+            # Inductor adds in another order, and these sums cancel, so the default tolerance would fail them.
+            torch.testing.assert_close(compiled(on_device), op(tensor), rtol=1e-3, atol=0.1)
+        else:
+            torch.testing.assert_close(op(on_device), op(tensor))
     print(count, "cases passed")

@@ -16,7 +16,7 @@ class Cost(NamedTuple):
     """The wall time and the CPU time of a command, and its peak resident memory in MiB."""
 
     seconds: float
-    peak_megabytes: float  # summed over the process and all its descendants
+    peak_megabytes: float  # summed over the process and all its descendants, with shared pages counted for each
     parent_megabytes: float  # of the first process alone
     cpu_seconds: float  # of the process and all the descendants that it has waited for
 

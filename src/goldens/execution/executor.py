@@ -88,6 +88,7 @@ class Executor:
             self.code += self._loaded_code.describe_kernel_folders(device.kernel_folders())
         runner = CaseRunner(device, setup.backend, setup.scratch, on_preparing, before_call)
         runner.has_extensions, runner.before_compiling = bool(setup.imports), self._before_compiling
+        runner.is_compiler_tested = preloaded.is_compiler_tested
         self._load_user_code(setup)
         self._replayer = Replayer(setup, device, runner)
         if setup.backend not in ("", "inductor"):

@@ -14,15 +14,17 @@ import psutil
 import torch
 
 from goldens.execution import compile_cache
-from goldens.execution.base import environment, host_memory
+from goldens.execution.base import environment, host_memory, process_state
 from goldens.execution.base.loaded_code import LoadedCode
 from goldens.execution.calling import user_code
-from goldens.execution.devices import import_libraries
+from goldens.execution.devices import import_libraries, open_device
 from goldens.model.device_names import BUILT_IN_DEVICES
 from goldens.model.tasks import Setup
 
 _RECORDING_MODULES = ("goldens.execution.record.recorder", "goldens.execution.record.dry_run")
-_COMPILER_MODULES = ("torch._dynamo", "goldens.execution.replay.compiler_check")
+# What the first compilation in a process imports. Some releases of torch lack some of these.
+_DYNAMO_MODULES = ("torch.distributed.tensor.experimental", "sympy.tensor.tensor", "torch._dynamo.repro.after_dynamo")
+_CPU_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition")  # torch's own, which need no card
 # The variables that dynamo and inductor may read while they are imported.
 _COMPILER_VARIABLES = re.compile(r"(?!.*_(DIR|AUTOLOAD)$)(.*(TORCH|INDUCTOR|DYNAMO|AOT_).*|CXX|ATEN_.*)")
 _HARMLESS_DEVICE_FILES = re.compile(r"/dev/(null|u?random|shm/.*)")
@@ -35,6 +37,7 @@ class Preloaded:
         setup: What the workers are for.
         loaded_code: Tracks the code that this process loads.
         code: The code that is loaded so far, with its digests. It is empty for recording.
+        is_compiler_tested: Whether the backend has already compiled a function for the device.
     """
 
     def __init__(self, setup: Setup, with_compiler: bool) -> None:
@@ -56,28 +59,37 @@ class Preloaded:
             importlib.import_module(module)
         if setup.compile_cache:
             compile_cache.set_up(setup.compile_cache)
-        self._is_half_imported = False
+        self.is_compiler_tested = self._is_half_imported = False
         self._variables_at_import: dict[str, str] | None = None
         # The package of an added device may need to be imported before the compiler.
         if with_compiler and setup.device in BUILT_IN_DEVICES:
-            self._import_compiler()
+            self._load_compiler()
         self.loaded_code = LoadedCode(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
         self.code = self.loaded_code.collect_new() if setup.replays else []
 
-    def _import_compiler(self) -> None:
+    def _load_compiler(self) -> None:
+        """Import dynamo and inductor. For the CPU, also do what they do only in their first compilation."""
         try:
-            for module in _COMPILER_MODULES:
-                importlib.import_module(module)
-            from goldens.execution.base import compiler_warm_up
+            from goldens.execution.replay.compiler_check import compiler_problem
 
-            compiler_warm_up.import_backend(self.setup.backend)
+            for module in _DYNAMO_MODULES:
+                with suppress(ModuleNotFoundError):
+                    importlib.import_module(module)
             if self.setup.backend == "inductor":
+                importlib.import_module("torch._inductor.compile_fx")
                 compile_cache.protect_cpp_builds()
         except Exception:  # a worker that imports it again will report the cause, and only for the compiled cases
             self._is_half_imported = True
             return
-        if (self.setup.device, self.setup.backend) == ("cpu", "inductor"):
-            compiler_warm_up.prepare_inductor_for_cpu()
+        # Any compilation looks for a GPU, and opens the driver if there is one.
+        if self.setup.device == "cpu" and not os.path.exists("/dev/nvidiactl"):
+            from goldens.execution.base.compiling import forget_cached_tables
+
+            backend = self.setup.backend if self.setup.backend in _CPU_BACKENDS else "aot_eager"
+            with process_state.isolated_settings({process_state.CURRENT_FOLDER: self.setup.scratch}):
+                problem = compiler_problem(open_device("cpu"), backend, self.setup.scratch)
+            self.is_compiler_tested = not problem and backend == self.setup.backend
+            forget_cached_tables()
         self._variables_at_import = _compiler_variables()
 
     def can_fork(self) -> bool:

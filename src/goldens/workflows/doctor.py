@@ -60,7 +60,7 @@ def diagnose(target: Target) -> Iterator[Diagnosis]:
 
 
 def _attempt(ability: str, setup: Setup, task: Task, card: int = 0) -> tuple[Answer | None, Diagnosis]:
-    """Run ``task`` in a new worker on ``card``. Return its answer (None if the worker could not be used), and the diagnosis."""
+    """Run ``task`` in a new worker on ``card``. Return its answer (None if no worker started), and the diagnosis."""
     try:
         with Pool(setup, _TIMEOUT_SECONDS, [card]) as pool:
             (event,) = (event for event in pool.run([Batch([task])], 1) if isinstance(event, Answered))

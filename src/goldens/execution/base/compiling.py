@@ -7,7 +7,7 @@ cannot trace it as one whole graph.
 
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest import mock
 
@@ -33,6 +33,7 @@ _BACKEND_PACKAGES = {
     "npugraph_ex": "torch_npu",
     "tvm": "tvm",
 }
+_CACHED_FUNCTION = type(cache(len))
 
 
 def check_backend(name: str) -> None:
@@ -130,13 +131,36 @@ def redirect_graph_caches(folder: str) -> None:
     The output of the C++ or Triton compiler is cached by its source text, so that cache is safe to keep.
     """
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-    from torch._inductor.codecache import FxGraphCache
+    from torch._inductor.codecache import FxGraphCache, FxGraphCachePickler
 
-    for cache in (FxGraphCache, AOTAutogradCache):
-        cache_folder = os.path.join(folder, cache.__name__)
+    for graph_cache in (FxGraphCache, AOTAutogradCache):
+        cache_folder = os.path.join(folder, graph_cache.__name__)
         # This raises if a torch release has removed ``_get_tmp_dir``.
-        mock.patch.object(cache, "_get_tmp_dir", staticmethod(partial(str, cache_folder))).start()
+        mock.patch.object(graph_cache, "_get_tmp_dir", staticmethod(partial(str, cache_folder))).start()
     torch._inductor.config.fx_graph_remote_cache = False
+    # These lines only describe a cache key for a log, and they take a tenth of the time of a small compilation.
+    mock.patch.object(FxGraphCachePickler, "debug_lines", staticmethod(lambda details: []), create=True).start()
+
+
+def forget_cached_tables() -> None:
+    """Undo a compilation's effect on what user code can still register: tracing rules and decompositions.
+
+    torch copies those tables in its first compilation, and would not see an entry that is added later.
+    """
+    from torch._dynamo import trace_rules
+    from torch._inductor import decomposition
+    from torch._subclasses import fake_tensor
+
+    torch._dynamo.reset()
+    for module in (trace_rules, decomposition, fake_tensor):
+        for function in list(vars(module).values()):
+            if isinstance(function, _CACHED_FUNCTION):
+                function.cache_clear()
+
+
+def runs_only_eager_kernels(backend: str) -> bool:
+    """Return whether a call under ``backend`` only calls the eager kernels, one after another."""
+    return backend in _EAGER_BACKENDS and not replays_graphs(backend)
 
 
 class _WasTraced(Exception):

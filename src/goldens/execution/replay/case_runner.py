@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,7 +55,9 @@ class CaseRunner:
         has_extensions: Set this if ``--import`` has loaded code, since any op may then run user code.
         before_compiling: Called with the case's call order before the compiler is tested. It may raise ``RunAgain``.
         compiler_problem: Why ``torch.compile`` does not work here, "" if it does, or None if it has not been tried.
+        is_compiler_tested: Set this if the fork server has tested the compiler, so that the first case need not.
         is_broken: Whether the device must not be used again in this process.
+        preparing_seconds: The time spent so far on loading and testing the compiler, which belongs to no case.
     """
 
     def __init__(
@@ -92,7 +95,8 @@ class CaseRunner:
         self.has_extensions = False
         self.before_compiling: Callable[[CallOrder], None] = lambda order: None
         self.compiler_problem: str | None = None
-        self.is_broken = False
+        self.is_compiler_tested = self.is_broken = False
+        self.preparing_seconds = 0.0
 
     def start_unit(self) -> None:
         """Start a new unit: a group of cases that share one compiled function in dynamic mode."""
@@ -400,14 +404,18 @@ class CaseRunner:
             raise RunAgain(attempt.order)
         self._switches_read_by_compiler = read_once
         if self.compiler_problem is None:
+            started = perf_counter()
             self._on_preparing(False)
             self.before_compiling(attempt.order)
             switches = {name: value for name, value in self._default_switches.items() if name not in read_once}
             with process_state.isolated_settings({process_state.CURRENT_FOLDER: self._scratch, **switches}):
                 from goldens.execution.replay.compiler_check import compiler_problem
 
-                self.compiler_problem = compiler_problem(self._device, self._backend, self._scratch)
-            self._shared_compiled = None
+                self.compiler_problem = compiler_problem(
+                    self._device, self._backend, self._scratch, self.is_compiler_tested
+                )
+            self._shared_compiled, self.is_compiler_tested = None, False
+            self.preparing_seconds += perf_counter() - started
             self._on_preparing(True)
         if self.compiler_problem:
             raise CaseEnded("error", self.compiler_problem)

@@ -21,16 +21,19 @@ _MISSING_SOFTWARE = re.compile(
 )
 
 
-def compiler_problem(device: Device, backend: str, scratch: str) -> str:
+def compiler_problem(device: Device, backend: str, scratch: str, is_tested: bool = False) -> str:
     """Compile and run a trivial function with ``backend`` on ``device``. Return "" if that works.
 
     Otherwise return why it does not, and what the user should do. This also prepares the process for later
     compilations: it loads the device's compiler, and moves the graph caches into the folder ``scratch``.
+    If ``is_tested``, because this process is a fork of one that passed the test, only that preparation is done.
     """
     try:
         environment.disable_kernel_substitution()
         redirect_graph_caches(os.path.join(scratch, f"graphs-{os.getpid()}"))
         device.load_compiler(backend)
+        if is_tested:
+            return ""
         probe = Compiled(lambda tensor: tensor * 2 + 1, backend, dynamic=False)
         probe.function(torch.ones(8).to(device.handle))
         device.synchronize()

@@ -78,11 +78,12 @@ class Replayer:
     def replay(self, task: ReplayTask, ends_unit: bool) -> Replayed:
         """Replay one case in one mode, and return the answer for the parent process.
 
-        The answer asks for this worker to be replaced (``needs_new_worker``) if the device is broken, or after a
-        compiled case has gone wrong. In dynamic mode the latter waits for the last task of the unit, which
+        The answer asks for this worker to be replaced (``needs_new_worker``) if the device is broken, or after
+        compiled code has gone wrong. In dynamic mode the latter waits for the last task of the unit, which
         ``ends_unit`` marks.
         """
-        started, runner = time.perf_counter(), self._runner
+        runner = self._runner
+        started = time.perf_counter() - runner.preparing_seconds
         call = task.case.call
         specs = call.tensors()
         result = new_result(task.case, task.mode, "error", specs=specs)
@@ -96,11 +97,12 @@ class Replayer:
             result.notes.append(f"the kernel for {name} ran; if {call.op} is called otherwise, give it its own --impl")
         if result.status == "fail" and NEIGHBOUR_TAG in task.case.tags:
             result.notes.append(_NEIGHBOUR_NOTE)
-        result.seconds = round(time.perf_counter() - started, 4)
-        # Generated code that went wrong may have written anywhere in this process's memory.
-        self._may_be_corrupted |= (
-            task.mode != "eager" and result.status in ("fail", "error") and not runner.compiler_problem
-        )
+        result.seconds = round(time.perf_counter() - runner.preparing_seconds - started, 4)
+        if task.mode != "eager" and result.status in ("fail", "error") and runner.compiler_problem == "":
+            from goldens.execution.base.compiling import runs_only_eager_kernels
+
+            # Generated code or a captured graph that went wrong may have written anywhere in this process's memory.
+            self._may_be_corrupted |= not runs_only_eager_kernels(self._setup.backend)
         answer.needs_new_worker = runner.is_broken or (self._may_be_corrupted and (ends_unit or task.mode != "dynamic"))
         return answer
 
