@@ -1,6 +1,9 @@
 """`adopt` on the pytest files of a made-up plugin, which is not built and whose dependencies are missing."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 import tomli
@@ -50,6 +53,18 @@ def test_each_case_passes_a_right_kernel_and_fails_a_wrong_one(workspace, lines)
     for variables, status in (({}, "pass"), ({"WRONG": "1"}, "fail")):
         replayed = workspace.replay("--tag=custom", *KERNELS, env=variables, code=int(status == "fail"))
         assert [result["status"] for result in replayed.results] == [status] * (len(linked) + 5)
+
+
+def test_a_kernel_that_overwrites_an_input_fails_and_so_does_its_repro(workspace, lines):
+    selected = "a/*test_fixture*", "a/*needs_a_driver*"
+    workspace.run("record", *selected, "-j1")
+    cube, square = KERNELS[0], KERNELS[-1]
+    replayed = workspace.replay(*selected, cube, square, env={"OVERWRITE": "1"}, code=1)
+    assert [[failure["tensor"] for failure in result["failures"]] for result in replayed.results] == [["args[0]"]] * 2
+    workspace.run("repro", "a/test_ops.py::TestLinked::test_fixture.000", "--run=run.jsonl", "-o", "bug", cube)
+    for variables, code in (({"OVERWRITE": "1"}, 1), ({}, 0)):
+        command = [sys.executable, workspace.path / "bug/repro.py"]
+        assert subprocess.run(command, env=os.environ | variables, capture_output=True).returncode == code
 
 
 def test_a_function_runs_only_if_the_user_names_its_code(workspace, lines):

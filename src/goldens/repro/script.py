@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 
 from goldens.model.call_text import arguments_text, program_lines
 from goldens.model.case import CaseData
-from goldens.model.program import Program
+from goldens.model.program import INPUTS_KEYWORD, Program
 
 # These ops are properties of a tensor, so they cannot be called directly.
 _PROPERTIES = tuple(f"torch.Tensor.{name}" for name in ("T", "mT", "H", "mH", "real", "imag"))
@@ -60,17 +60,20 @@ def program_op_lines(program: Program, kernels: Mapping[str, str]) -> list[str]:
     ``kernels`` maps some of the program's ops to the names of the user's functions that replace them.
     """
     kernel_variables = {op: f"kernel{number}" for number, op in enumerate(kernels)}
+    plugin_ops = dict.fromkeys(statement.op for statement in program.statements if INPUTS_KEYWORD in statement.kwargs)
+    plugin_variables = {op: f"plugin_op{number}" for number, op in enumerate(plugin_ops)}
 
     def operator(op: str) -> str:
-        """Return the expression with which the program calls ``op``."""
+        """Return the expression for ``op``, or for the user's function that replaces it."""
         if op in kernel_variables:
             return f"{kernel_variables[op]}.function"
         return f"({operator_text(op)})" if op in _PROPERTIES else operator_text(op)
 
-    heading, *body = program_lines(program, "program", operator)
+    heading, *body = program_lines(program, "program", lambda op: plugin_variables.get(op) or operator(op))
     return [
         _require([op for op in program.ops() if op not in kernels]),
         *(f"{kernel_variables[op]} = repro.user_function({function!r})" for op, function in kernels.items()),
+        *(f"{name} = repro.sparing_meant_writes({op!r}, {operator(op)})" for op, name in plugin_variables.items()),
         *("", "", heading, *FIX_INPUT_ORDER, *body, "", ""),
         f"op = repro.with_kernels(program, [{', '.join(kernel_variables.values())}])",
     ]

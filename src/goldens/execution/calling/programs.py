@@ -15,10 +15,10 @@ import torch
 
 from goldens.errors import GoldensError
 from goldens.execution.base import operators
-from goldens.execution.calling import calls, user_code
+from goldens.execution.calling import calls, plugin_inputs, user_code
 from goldens.execution.calling.calls import OpUnderTest
 from goldens.model.aliases import find_replacement
-from goldens.model.program import ARG, RESULT, Program, links, links_of
+from goldens.model.program import ARG, INPUTS_KEYWORD, RESULT, Program, links, links_of
 from goldens.model.values import Json
 
 _CONSTANT = "constant"
@@ -51,6 +51,8 @@ def as_op_under_test(program: Program, device: torch.device, kernels: Mapping[st
         try:
             replacement = replacements.get(statement.op)
             function = replacement.function if replacement else _operator(statement.op)
+            if INPUTS_KEYWORD in statement.kwargs:
+                function = plugin_inputs.sparing_meant_writes(statement.op, function)
             args, kwargs = _make_template(statement.args, device), _make_template({"dict": statement.kwargs}, device)
         except GoldensError as error:
             raise GoldensError(f"call {number} of the program: {error}") from None

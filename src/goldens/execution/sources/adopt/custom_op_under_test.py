@@ -5,7 +5,7 @@ indexed, reshaped or cast the op's result before it compared that result. In a p
 of the case or to an earlier call's result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from goldens.execution.sources.adopt.expressions import (
     call_of,
     chain_of,
 )
-from goldens.execution.sources.adopt.inputs import InputSerializer
+from goldens.execution.sources.adopt.inputs import InputSerializer, has_one_value
 from goldens.execution.sources.adopt.placeholder import Placeholder
 from goldens.execution.sources.adopt.placement import has_storage, memory_of
 from goldens.execution.sources.adopt.reference_matches import may_write_arguments
@@ -30,6 +30,7 @@ from goldens.execution.sources.adopt.tape import fingerprint
 from goldens.execution.sources.common.graph import ProgramWriter, argument, part_of
 from goldens.execution.sources.common.trees import leaves, leaves_with_paths, map_leaves
 from goldens.model.ops import is_plugin_op
+from goldens.model.program import INPUTS_KEYWORD
 from goldens.model.values import CaseDict
 from goldens.suites.authoring import Recipe
 
@@ -44,6 +45,17 @@ def _has_gaps(tensor: torch.Tensor) -> bool:
     if not has_storage(tensor) or not tensor.numel():
         return False
     return sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) >= tensor.numel()
+
+
+def _arguments_read_afterwards(expressions: Sequence[Expression]) -> Iterator[ArgumentAfterCall]:
+    """Yield each argument of a custom call whose values after that call are needed for ``expressions``."""
+    waiting, seen = list(expressions), set()
+    while waiting:
+        expression = waiting.pop()
+        yield from (inner for inner in chain_of(expression) if isinstance(inner, ArgumentAfterCall))
+        if (call := call_of(expression)) not in seen:
+            seen.add(call)
+            waiting += leaves([call.args, call.kwargs], EXPRESSION_TYPES)
 
 
 class CustomOpUnderTest:
@@ -71,6 +83,7 @@ class CustomOpUnderTest:
         self._compares_an_argument = any(
             isinstance(inner, ArgumentAfterCall) for expression in expressions for inner in chain_of(expression)
         )
+        self._read_afterwards = {id(after.operand) for after in _arguments_read_afterwards(expressions)}
         self.fields: CaseDict
         if (
             returns_all_results
@@ -123,15 +136,33 @@ class CustomOpUnderTest:
         may_write = self._compares_an_argument or may_write_arguments(call)
         return self._writer.add("torch.clone", [link]) if may_write else link
 
-    def _write_argument(self, tensor: torch.Tensor, call: CustomCall) -> Recipe:
+    def _seeming_inputs(self, call: CustomCall) -> dict[int | str, list[torch.Tensor]]:
+        """Return the tensors of each argument that a plugin's op seems only to read, by its position or keyword.
+
+        The op may be meant to write a tensor that the case reads afterwards, or that has one value throughout, as an
+        output buffer does. The result is empty for an op of torch_npu.
+        """
+
+        def seems_read_only(operand: Any) -> bool:
+            if not isinstance(operand, torch.Tensor) or not memory_of(operand).on_device or _is_expanded(operand):
+                return False
+            return id(operand) not in self._read_afterwards and not has_one_value(operand)
+
+        values: dict[Any, Any] = {**dict(enumerate(call.args)), **call.kwargs} if is_plugin_op(call.op) else {}
+        kinds = (torch.Tensor, *EXPRESSION_TYPES)
+        operands: dict[int | str, list[Any]] = {key: leaves(value, kinds) for key, value in values.items()}
+        return {key: tensors for key, tensors in operands.items() if tensors and all(map(seems_read_only, tensors))}
+
+    def _write_argument(self, tensor: torch.Tensor, call: CustomCall, is_input: bool) -> Recipe:
         """Make ``tensor`` an argument of the case, and return the link that ``call`` should take for it.
 
+        With ``is_input``, that is the argument itself, so that a replay sees a write to it. Otherwise it may be a copy.
         ``torch.clone`` would close the gaps of a strided view. So a plugin's op gets a copy with the same strides. It
         gets an expanded tensor as it is, since no op can write that.
         """
         self._tensors.append(tensor)
         link = argument(len(self._tensors) - 1)
-        if not memory_of(tensor).on_device or (is_plugin_op(call.op) and _is_expanded(tensor)):
+        if is_input or not memory_of(tensor).on_device or (is_plugin_op(call.op) and _is_expanded(tensor)):
             return link
         if is_plugin_op(call.op) and _has_gaps(tensor):
             copy = self._writer.add("torch.Tensor.new_empty_strided", [link, list(tensor.shape), list(tensor.stride())])
@@ -142,7 +173,13 @@ class CustomOpUnderTest:
         """Add ``call`` to the program, unless it is there already, and return the link to its result.
 
         Each of its tensors becomes an argument of the case. Any custom call whose result it takes is added first.
+        calling/plugin_inputs.py explains the keyword that the call of a plugin's op may get.
         """
+        if id(call) in self._links:
+            return self._links[id(call)]
+        self._include(call)
+        inputs = self._seeming_inputs(call)
+        input_ids = {id(tensor) for tensors in inputs.values() for tensor in tensors}
 
         def link_to(operand: Any) -> Recipe:
             key = id(call), id(operand)
@@ -150,12 +187,10 @@ class CustomOpUnderTest:
                 if key not in self._operand_links or not is_plugin_op(call.op):
                     self._operand_links[key] = self._write_expression(operand)
             elif key not in self._operand_links:
-                self._operand_links[key] = self._write_argument(operand, call)
+                self._operand_links[key] = self._write_argument(operand, call, id(operand) in input_ids)
             return self._operand_links[key]
 
-        if id(call) not in self._links:
-            self._include(call)
-            self._links[id(call)] = self._writer.add(
-                call.op, *map_leaves([call.args, call.kwargs], (torch.Tensor, *EXPRESSION_TYPES), link_to)
-            )
+        args, kwargs = map_leaves([call.args, call.kwargs], (torch.Tensor, *EXPRESSION_TYPES), link_to)
+        kwargs |= {INPUTS_KEYWORD: list(inputs)} if inputs else {}
+        self._links[id(call)] = self._writer.add(call.op, args, kwargs)
         return self._links[id(call)]

@@ -15,7 +15,7 @@ import torch
 from goldens import limits
 from goldens.arrays import dtypes
 from goldens.errors import Unrecordable
-from goldens.execution.base.tensors import bytes_if_packed, require_recordable_tensor
+from goldens.execution.base.tensors import bytes_if_packed, contiguous_copy, require_recordable_tensor
 from goldens.execution.sources.adopt.draws import DrawMatch, Draws
 from goldens.execution.sources.adopt.named_dims import Dimension
 from goldens.execution.sources.adopt.placement import has_storage, memory_of
@@ -132,6 +132,11 @@ def only_byte_of(tensor: torch.Tensor) -> int | None:
         return None
     raw = torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     return int(raw[0]) if _is_constant(raw) else None
+
+
+def has_one_value(tensor: torch.Tensor) -> bool:
+    """Return whether ``tensor`` has no elements that differ in their bits."""
+    return not has_storage(tensor) or not tensor.numel() or _is_constant(contiguous_copy(tensor.detach()).view(-1))
 
 
 def _is_constant(flat: torch.Tensor) -> bool:

@@ -2,15 +2,20 @@
 
 import pytest
 import torch
+from in_process import judged
 
 from goldens.execution.base import internals
+from goldens.execution.calling import programs
+from goldens.execution.calling.calls import OpUnderTest
 from goldens.execution.sources.adopt import plain_call
 from goldens.execution.sources.adopt.placeholder import Placeholder
 from goldens.execution.sources.adopt.placement import mark_on_device
 from goldens.execution.sources.adopt.reference_matches import Comparison, Tolerance
 from goldens.execution.sources.adopt.watcher import Watcher
+from goldens.suites.calls import parse_case
 
 CUSTOM = "torch_npu.npu_mine"
+EXTENSION, FUNCTION = "torch.ops._C_inputs.gate", "plugin.gate"
 FINAL_CAST = "copy=True, memory_format=contiguous_format"
 
 
@@ -214,3 +219,76 @@ def test_a_microscaling_tensor_is_not_taken_for_a_draw(watcher, dtype):
     with watcher:
         npu((torch.rand(8) * 3 + 126).to(torch.uint8).view(dtype)).clone()
     assert set(only_case(watcher)["args"][0]) == {"shape", "dtype", "data"}
+
+
+@pytest.fixture
+def case_for(watcher):
+    def adopt(op, scratch=None, stride=1):
+        x, y = torch.randn(16), torch.randn(16)
+        extra = [] if scratch is None else [npu(scratch)]
+        with watcher:
+            found = watcher.call_custom(op, npu(x)[::stride], *extra, y=npu(y)[::stride])
+            assert_equal(watcher, found.cpu(), x[::stride] * y[::stride])
+        fields = {key: value for key, value in only_case(watcher).items() if value}
+        return parse_case("s", "c", fields)
+
+    return adopt
+
+
+def wrong_tensors(case, op, kernel, compiles=False):
+    kernels = {op: OpUnderTest(kernel, is_user_code=True)}
+    function = programs.as_op_under_test(case.call.programs[case.op], torch.device("cpu"), kernels).function
+    result = judged(case, torch.compile(function, backend="eager", fullgraph=True) if compiles else function)
+    assert result.status in ("pass", "fail"), result.message
+    return [failure.tensor for failure in result.failures]
+
+
+def spoils_y(x, y):
+    return y.mul_(x).clone()
+
+
+def in_place(x, y):
+    return x.mul_(y)
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("op", [EXTENSION, FUNCTION])
+def test_only_a_function_may_write_an_input_and_only_if_it_returns_it(case_for, op, stride):
+    def right(x, y):
+        assert x.stride() == (stride,)
+        return x * y
+
+    case = case_for(op, stride=stride)
+    assert wrong_tensors(case, op, right) == []
+    assert wrong_tensors(case, op, spoils_y) == ["args[1]"]
+    assert wrong_tensors(case, op, in_place) == (["args[0]"] if op == EXTENSION else [])
+
+
+def test_the_schema_says_which_argument_may_be_written(case_for):
+    case = case_for(EXTENSION)
+    library = torch.library.Library("_C_inputs", "FRAGMENT")
+    try:
+        library.define("gate(Tensor(a!) x, Tensor y) -> Tensor(a!)")
+        library.impl("gate", in_place, "CPU")
+        assert wrong_tensors(case, EXTENSION, torch.ops._C_inputs.gate) == []
+        assert wrong_tensors(case, EXTENSION, spoils_y) == ["args[1]"]
+    finally:
+        library._destroy()
+
+
+@pytest.mark.parametrize("is_blank", [False, True])
+def test_a_buffer_may_be_written_if_it_is_blank_or_its_name_says_so(case_for, is_blank):
+    def with_state(x, conv_states, y):
+        return conv_states.copy_(x) * y
+
+    def with_layout(x, layout, y):
+        return layout.copy_(x) * y
+
+    case = case_for(FUNCTION, torch.full([16], -1.0) if is_blank else torch.randn(16))
+    assert wrong_tensors(case, FUNCTION, with_state) == []
+    assert wrong_tensors(case, FUNCTION, with_layout) == ([] if is_blank else ["args[1]"])
+
+
+@pytest.mark.slow
+def test_the_program_compiles_as_one_graph(case_for):
+    assert wrong_tensors(case_for(FUNCTION, stride=2), FUNCTION, in_place, compiles=True) == []
