@@ -56,6 +56,12 @@ COPYING = CASTS | op_names(
     slice_scatter select_scatter"""
 )
 
+# In an op that does not round, a Python number under one of these names can become an element of the result.
+LITERAL_ARGUMENTS = op_names("fill_value value s min max min_val max_val nan posinf neginf")
+# These functions are continuous, but are flat or nearly so on one side of a point.
+KINKED = op_names("relu leaky_relu hardtanh hardsigmoid softshrink clamp clamp_min clamp_max maximum minimum")
+SOFTMAXES = op_names("_softmax _safe_softmax exp")  # ``exp`` stands for a softmax that is written as a formula
+
 # These ops do no arithmetic that rounds, so all correct kernels agree. ``Step.rounds`` has the exceptions.
 EXACT = (
     UNINITIALISED

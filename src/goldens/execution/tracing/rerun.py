@@ -176,6 +176,7 @@ class Rerun:
         args = {
             name: map_arguments(lambda item: self._argument(step, item), value) for name, value in step.args.items()
         }
+        args |= step.rounded_literals  # these may be integers too
         if step.name in aten.DEFAULT_TOLERANCE and args.get("rtol") is None and args.get("atol") is None:
             matrix = step.inputs[0]  # use the default tolerance of its traced dtype, and not that of the rerun's
             tolerance = torch.finfo(matrix.dtype).eps * max(matrix.shape[-2:])

@@ -150,6 +150,20 @@ class Step:
         return self._is_rounding_cast and not self.casts_to_float8
 
     @cached_property
+    def rounded_literals(self) -> dict[str, float]:
+        """The Python numbers that the step puts into a 16-bit or 32-bit float, if that changes them, by name.
+
+        The values are the rounded ones. An example is the 0.1 of ``full`` or ``masked_fill``.
+        """
+        dtype = self.results[0].dtype if self.results else None
+        if dtype not in (torch.float16, torch.bfloat16, torch.float32) or self.rounds or "backward" in self.name:
+            return {}
+        numbers = {name: self.args.get(name) for name in aten.LITERAL_ARGUMENTS}
+        exact = {name: float(number) for name, number in numbers.items() if isinstance(number, (int, float))}
+        rounded = {name: torch.tensor(number, dtype=torch.float64).to(dtype).item() for name, number in exact.items()}
+        return {name: number for name, number in rounded.items() if math.isfinite(number) and number != exact[name]}
+
+    @cached_property
     def casts_to_float8(self) -> bool:
         """Whether the step rounds floating-point values to the grid of a float8 dtype. Every rerun rounds there too."""
         is_foreach = isinstance(self.args.get("self"), list)  # reruns treat that as any other narrowing cast

@@ -127,14 +127,11 @@ class Builder:
         return str(self.pick(*filter(dtypes.is_inexact, self.dtypes)))
 
     def number(self, dtype: str) -> bool | int | float:
-        """Return a small literal that ``dtype`` can hold.
-
-        No step uses a literal that half precision must round, such as 0.1. A correct compiler may skip that rounding.
-        """
+        """Return a small literal that ``dtype`` can hold, if need be after rounding."""
         if dtype == "bool":
             return self.chance(0.5)
         if dtypes.is_inexact(dtype) and self.chance(0.6):
-            return float(self.pick(-2.5, -1.0, -0.5, 0.0, 0.25, 0.5, 1.0, 1.5, 3.0))
+            return float(self.pick(-2.5, -1.0, -0.5, 0.0, 0.1, 0.5, 1.0, 1.5, 3.0))
         whole = int(self.pick(-7, -3, -2, -1, 0, 1, 2, 2, 3, 3, 4, 5))
         return abs(whole) if dtype.startswith("uint") else whole
 

@@ -120,7 +120,7 @@ def _activate_joined(builder: Builder, op: str, x: Value) -> Value:
 def _filled(builder: Builder, x: Value) -> Value:
     """Return a tensor with the shape of ``x`` and one literal value, which its dtype may have to round."""
     dtype = builder.pick(x.dtype, *builder.dtypes)
-    value = builder.pick(1, 2, 0.5, 2.5, 0.375, True)
+    value = builder.pick(1, 2, 0.5, 2.5, 0.3, True)
     return builder.call("torch.full", list(x.shape), value, dtype=as_dtype(dtype), device=DEVICE)
 
 

@@ -30,8 +30,10 @@ from goldens.execution.budgets.monte_carlo import half_steps, weight_products
 from goldens.execution.budgets.monte_carlo.calibration import RUNS, Calibration, Results, gives_half_precision
 from goldens.execution.budgets.monte_carlo.distances import RmsDistance
 from goldens.execution.budgets.monte_carlo.flip_errors import flip_errors
+from goldens.execution.budgets.monte_carlo.kinks import Kinks
 from goldens.execution.budgets.monte_carlo.noise import Noise, relative, slabs
 from goldens.execution.budgets.monte_carlo.ulps import allowed_ulps
+from goldens.execution.tracing import aten
 from goldens.execution.tracing.rerun import (
     Arguments,
     Hook,
@@ -39,9 +41,10 @@ from goldens.execution.tracing.rerun import (
     Rerun,
     at_least_float32,
     native_dtype,
+    run_step,
     with_changed_inputs,
 )
-from goldens.execution.tracing.trace import Ref, Step, Trace, float_bits, is_half
+from goldens.execution.tracing.trace import Ref, Step, Trace, float_bits, is_half, upstream_of
 
 _TOWARD_ZERO_EVERY = 4  # one run in this many moves inputs only toward zero, which usually stays in an op's domain
 _MOVE_EPS = 2  # an input moves by about this many eps of its own dtype, so that each run rounds different values
@@ -114,20 +117,38 @@ def _errors_of_native_runs(calibration: Calibration, names: list[str]) -> dict[s
 
     The CPU's own call is compared with the reference. Each other run is compared with a float32 run on the same inputs.
     """
+    if not names:
+        return {}
     distances = _new_distances(calibration, names)
     product_noise = Noise(calibration.context.seed + RUNS + 1)  # the runs have the seeds before it
     products = weight_products.PairedProducts(calibration.products, product_noise, _MOVE_EPS)
     for name in names:
         distances[name].add(from_array(calibration.context.native_results[name]), calibration.references[name])
-    for run_number in range(1, RUNS + 1) if names else ():
+    kinks = _kinks_behind(calibration, names)
+    averages = _products_with_softmax(calibration.trace) - calibration.products.keys()
+    for run_number in range(1, RUNS + 1):
         calibration.noise.is_toward_zero = run_number % _TOWARD_ZERO_EVERY == 0
-        _add_native_run(calibration, distances, calibration.context.seed + run_number, products)
+        _add_native_run(calibration, distances, calibration.context.seed + run_number, products, kinks, averages)
     calibration.noise.is_toward_zero = False
     return {name: distance.root_mean_square() for name, distance in distances.items()}
 
 
+def _kinks_behind(calibration: Calibration, names: list[str]) -> Kinks:
+    """Return the kinks on the way to the tensors ``names``. If there are any, make their reference run in float32."""
+    kinks = Kinks(calibration.trace, calibration.trace.steps_behind(calibration.refs[name] for name in names))
+    if kinks.arguments:
+        hook = partial(kinks.run_reference, partial(weight_products.run_if_changed, calibration.products, ()))
+        calibration.try_run(Rerun(calibration.trace, at_least_float32, hook, unconverted=calibration.weights), names)
+    return kinks
+
+
 def _add_native_run(
-    calibration: Calibration, distances: dict[str, RmsDistance], seed: int, products: weight_products.PairedProducts
+    calibration: Calibration,
+    distances: dict[str, RmsDistance],
+    seed: int,
+    products: weight_products.PairedProducts,
+    kinks: Kinks,
+    averages: set[Step],
 ) -> None:
     """Perturb the call's inputs and constants, and add the distance of a native run from a float32 run on them.
 
@@ -136,8 +157,9 @@ def _add_native_run(
     weight stays too, because ``products`` moves the results that it is a factor of.
 
     A float32 input moves too little to change how it rounds to half precision, as it does under autocast. So the input
-    of each such cast is perturbed as well, by errors that follow from ``seed``. Both runs get the same errors, so they
-    differ only by the roundings to half precision. Nothing is added to ``distances`` if either run fails.
+    of each such cast is perturbed as well, by errors that follow from ``seed``. So is the result of each product in
+    ``averages``. Both runs get the same errors, so they differ only by the roundings to half precision, which
+    ``kinks`` passes on. Nothing is added to ``distances`` if either run fails.
     """
     trace, names = calibration.trace, list(distances)
 
@@ -154,11 +176,13 @@ def _add_native_run(
     def run(precision: Precision, hook: Hook) -> Results | None:
         noise = Noise(seed)
         noise.is_toward_zero = calibration.noise.is_toward_zero
-        moving_casts = partial(_run_with_moved_cast, casts, noise, hook)
+        moving_casts = partial(
+            _run_with_moved_cast, casts, noise, partial(_run_with_moved_result, averages, noise, hook)
+        )
         return calibration.try_run(Rerun(trace, precision, moving_casts, initial_values, calibration.weights), names)
 
-    float32_run = run(at_least_float32, products.run_in_float32)
-    if float32_run and (native_run := run(native_dtype, products.run_natively)):
+    float32_run = run(at_least_float32, partial(kinks.run_baseline, products.run_in_float32))
+    if float32_run and (native_run := run(native_dtype, partial(kinks.run_with_errors, products.run_natively))):
         for name in names:
             distances[name].add(native_run[name], float32_run[name])
 
@@ -187,6 +211,35 @@ def _run_with_moved_cast(casts: set[Step], noise: Noise, run: Hook, step: Step, 
     return run(step, with_changed_inputs(step, args, moved, lambda name, ref: name == source))
 
 
+def _products_with_softmax(trace: Trace) -> set[Step]:
+    """Return the half-precision matrix products that have the weights of a softmax as a factor, and feed a rounding.
+
+    If the softmax is sharp, the result is nearly one row of the other factor, which needs no rounding. So every run
+    would round it in the same way, while a kernel with slightly other weights may round it to the next value.
+    """
+    feeding_a_rounding = upstream_of(step for step in trace.steps if step.rounds)
+    products = [step for step in trace.steps if step.name in aten.PRODUCTS]
+    return {
+        step
+        for step in products
+        if gives_half_precision(step) and step.is_in(feeding_a_rounding) and not step.written
+        for behind_products in [upstream_of(other for other in products if other.feeds(step))]
+        if any(
+            earlier.name in aten.SOFTMAXES and not earlier.is_in(behind_products)
+            for earlier in trace.steps_in_mask(step.upstream)
+        )
+    }
+
+
+def _run_with_moved_result(products: set[Step], noise: Noise, run: Hook, step: Step, args: Arguments) -> Any:
+    """Call ``run`` on ``step``. Compute one of ``products`` in float32, move it by about two eps, and then round it."""
+    if step not in products:
+        return run(step, args)
+    result = run_step(step, with_changed_inputs(step, args, torch.Tensor.float))
+    moved = noise.perturbed(result, [relative(result)], _MOVE_EPS * torch.finfo(step.results[0].dtype).eps)
+    return moved.to(args["self"].dtype)
+
+
 def _errors_of_rounded_operands(calibration: Calibration) -> dict[str, torch.Tensor]:
     """Return the RMS error from the roundings that half_steps.py finds, for each tensor that has any.
 
@@ -200,6 +253,7 @@ def _errors_of_rounded_operands(calibration: Calibration) -> dict[str, torch.Ten
     roundings = {step: rounding for name in names for step, rounding in by_tensor[name].items()}
     run_changed = partial(weight_products.run_if_changed, calibration.products, roundings.keys())
     hook = partial(half_steps.run_with_roundings, roundings, calibration.noise, run_changed)
+    hook = partial(_kinks_behind(calibration, names).run_with_errors, hook)
     distances = _new_distances(calibration, names, max(torch.finfo(dtype).eps for dtype, _ in roundings.values()))
     for _ in range(RUNS):
         rerun = Rerun(calibration.trace, at_least_float32, hook, unconverted=calibration.weights)

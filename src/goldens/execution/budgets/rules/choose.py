@@ -14,7 +14,7 @@ from goldens.compare.rules import Expected
 from goldens.compare.rules.base import TwoSided
 from goldens.compare.rules.exact import Exact
 from goldens.compare.rules.random import Random
-from goldens.execution.budgets.ambiguity import routing, selections, sides, tie_orders, undefined
+from goldens.execution.budgets.ambiguity import literals, routing, selections, sides, tie_orders, undefined
 from goldens.execution.budgets.context import DerivationContext
 from goldens.execution.budgets.rules import factors
 from goldens.execution.calling.calls import COMPARED
@@ -61,12 +61,13 @@ def choose_rules(
         taken = {expected.name: expected for expected in derive(context, remaining)}
         chosen |= taken
         remaining = [name for name in remaining if name not in taken]
-    # Then let each record accept the other correct values: for other orders of ties, near a discontinuity, for other
-    # routings, and where PyTorch defines no result.
+    # Then let each record accept the other correct values: for other orders of ties, for literals that are not rounded,
+    # near a discontinuity, for other routings, and where PyTorch defines no result.
     fixed = {name: record for name, record in chosen.items() if not isinstance(record, Random)}
     context.refs = {name: ref for name, ref in refs.items() if name in fixed}
     alternatives = {name: sides.Alternatives(chosen[name]) for name in refs if name in context.may_flip}
     tie_orders.allow_tie_orders(context, fixed, alternatives)
+    literals.allow_unrounded_literals(context, fixed, alternatives)
     sides.allow_flips(context, alternatives)
     _free_rerouted_elements(context, fixed)
     undefined.allow_undefined(context, fixed)
