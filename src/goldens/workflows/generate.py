@@ -5,7 +5,8 @@ mutation/generate/ varies those calls, and asks CPU workers which variations are
 origin, and writes the suite.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -82,18 +83,11 @@ def generate(
     Raises:
         GoldensError: An argument is invalid, or ``suite`` is one of the suites that the cases start from.
     """
-    check_jobs(jobs)
     if limit < 1:
         raise GoldensError("--limit must be at least 1")
-    wanted_dtypes = list(dict.fromkeys(dtypes.canonical(name) for names in dtype_names for name in names.split(",")))
     without = [kind.strip() for kinds in without for kind in kinds.split(",")]
     check_keys(without, plans.KINDS, "kind of case for --without")
-    setup = Setup(imports=tuple(imports), variables=_reproducible_kernel_variables(), memory_bytes=_WORKER_BYTES)
-    with (
-        Writer(store) as writer,
-        WorkerClients(setup, check_timeout(timeout), jobs or capacity.default_jobs(setup, 1, _CASE_BYTES)) as clients,
-        WorkerClients(msgspec.structs.replace(setup, variables=_SCALAR_KERNELS), timeout, 1) as plain_clients,
-    ):
+    with _prepared(store, dtype_names, imports, timeout, jobs) as (wanted_dtypes, writer, clients, plain_clients):
         if selects:
             op_origins = origins.find_in_store(store, selects, ops)
         else:
@@ -130,14 +124,27 @@ def generate_programs(
     store: Store, dtype_names: list[str], imports: Sequence[str], timeout: float, jobs: int | None, **options: Any
 ) -> ProgramSuite:
     """Generate a suite of programs. ``write_programs`` describes ``options``, and ``generate`` the other arguments."""
+    with _prepared(store, dtype_names, imports, timeout, jobs) as (wanted_dtypes, writer, clients, plain_clients):
+        return write_programs(writer, clients, plain_clients, dtypes=wanted_dtypes, **options)
+
+
+@contextmanager
+def _prepared(
+    store: Store, dtype_names: list[str], imports: Sequence[str], timeout: float, jobs: int | None
+) -> Iterator[tuple[list[str], Writer, WorkerClients, WorkerClients]]:
+    """Check these arguments of ``generate``, and yield the dtypes, a writer, the workers and the plain workers.
+
+    The plain workers run ATen's scalar kernels. Each thread of the other workers starts one when it first needs it.
+    """
     check_jobs(jobs)
     wanted_dtypes = list(dict.fromkeys(dtypes.canonical(name) for names in dtype_names for name in names.split(",")))
     setup = Setup(imports=tuple(imports), variables=_reproducible_kernel_variables(), memory_bytes=_WORKER_BYTES)
     with (
         Writer(store) as writer,
         WorkerClients(setup, check_timeout(timeout), jobs or capacity.default_jobs(setup, 1, _CASE_BYTES)) as clients,
+        WorkerClients(msgspec.structs.replace(setup, variables=_SCALAR_KERNELS), timeout, 1) as plain_clients,
     ):
-        return write_programs(writer, clients, dtypes=wanted_dtypes, **options)
+        yield wanted_dtypes, writer, clients, plain_clients
 
 
 def _reproducible_kernel_variables() -> dict[str, str]:

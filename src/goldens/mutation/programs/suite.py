@@ -64,6 +64,7 @@ class BuiltProgram:
 def write_programs(
     writer: Writer,
     clients: WorkerClients,
+    plain_clients: WorkerClients,
     suite: str,
     force: bool,
     count: int,
@@ -78,6 +79,7 @@ def write_programs(
     Args:
         writer: Writes into the store.
         clients: The CPU workers that try each call.
+        plain_clients: The workers with ATen's scalar kernels. A program is left out if they disagree with the others.
         suite: The name of the suite.
         force: Allow an existing suite to be replaced.
         count: The number of programs. A lower count gives the first of the same programs.
@@ -96,7 +98,7 @@ def write_programs(
     (subjects,) = clients.map(lambda client, name: _subjects(client, writer, name, ops, selects), [suite])
 
     def build(client: WorkerClient, number: int) -> BuiltProgram:
-        validator = Validator(client, None, _WORKER_ELEMENTS)
+        validator = Validator(client, None, _WORKER_ELEMENTS, plain_clients.client_of_this_thread())
         return build_program(validator, Random(f"{seed} {number}"), dtypes, subjects[number % len(subjects)])
 
     tables: dict[str, str] = {}  # each case's TOML text, by case hash
