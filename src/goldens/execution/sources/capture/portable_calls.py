@@ -15,6 +15,7 @@ from goldens.execution.sources.capture.watching import Args, Function, Kwargs
 from goldens.execution.sources.common.function_names import name_of_function
 from goldens.execution.sources.common.graph import Node
 from goldens.execution.sources.common.trees import leaves
+from goldens.model.autocast_ops import TO_HALF
 from goldens.model.ops import short_name
 
 # The CPU splits these functions into other ops, but a device has a fused kernel for each. So a call of one of them is
@@ -22,11 +23,6 @@ from goldens.model.ops import short_name
 FUSED = frozenset(
     """scaled_dot_product_attention multi_head_attention_forward linear layer_norm rms_norm group_norm batch_norm
     instance_norm""".split()  # noqa: SIM905
-)
-# Autocast casts all the operands of these functions to half precision, even if some are in half precision already.
-_AUTOCAST_TO_HALF = frozenset(
-    """scaled_dot_product_attention multi_head_attention_forward linear matmul __matmul__ einsum mm bmm addmm baddbmm
-    addbmm prelu conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d""".split()  # noqa: SIM905
 )
 # These functions apply dropout inside one kernel. Its probability is their first float argument, or "dropout_p".
 _WITH_DROPOUT = ("scaled_dot_product_attention", "multi_head_attention_forward", "lstm", "gru", "rnn_tanh", "rnn_relu")
@@ -62,10 +58,11 @@ def autocast_dtype(call: Node, result: Any) -> torch.dtype | None:
 
     A case has no autocast, so its program (its list of calls) makes those casts itself. They are not observed, but are
     inferred from the first tensor in ``result``. If CPU autocast is on and that tensor is floating-point, its dtype is
-    the answer if no operand had that dtype, or if the function is in ``_AUTOCAST_TO_HALF``.
+    the answer if no operand had that dtype, or if the function is in ``TO_HALF``. Autocast casts all the
+    operands of those, even if some are in half precision already.
     """
     first = next(iter(leaves(result, torch.Tensor)), None)
     if not torch.is_autocast_enabled("cpu") or first is None or not is_real_float(first.dtype):
         return None
     is_new_dtype = all(operand.dtype != first.dtype for operand in call.operands(torch.Tensor))
-    return first.dtype if is_new_dtype or short_name(call.op) in _AUTOCAST_TO_HALF else None
+    return first.dtype if is_new_dtype or short_name(call.op) in TO_HALF else None

@@ -153,6 +153,22 @@ def test_autocast_becomes_casts_after_any_detach(capture, lines_of):
     ]
 
 
+def test_autocast_casts_a_float32_weight_beside_a_half_precision_input(capture, lines_of):
+    def forward(self, x, weight, bias):
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.conv_tbc(x, weight, bias).neg()
+
+    def script():
+        Net(forward)(torch.randn(2, 2, 2).bfloat16(), torch.randn(2, 2, 2), torch.randn(2))
+
+    assert lines_of(capture("module", script).cases["Net[call=0]"])[:4] == [
+        "r0 = torch.Tensor.to(a0, bfloat16)",
+        "r1 = torch.Tensor.to(a1, bfloat16)",
+        "r2 = torch.Tensor.to(a2, bfloat16)",
+        "r3 = torch.conv_tbc(r0, r1, r2)",
+    ]
+
+
 def test_a_number_that_python_reads_is_returned_and_becomes_a_constant(whole, lines_of):
     case = whole(lambda self, x: x * x.max().item(), torch.tensor([1.0, 3.0]))
     assert lines_of(case) == ["r0 = torch.Tensor.max(a0)", "r1 = torch.Tensor.mul(a0, 3.0)", "return [r0, r1]"]
