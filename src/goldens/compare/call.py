@@ -260,7 +260,7 @@ def judge_tensors(
         scores = _judge(expected, arrays, options)
         score = scores.score
         if score > 1:
-            failed.append(expected)
+            failed.append((expected, scores))
             verdict.wrong[tensor.name] = arrays[tensor.name]
             with np.errstate(all="ignore"):
                 in_one_order = tie_orders.matched(expected, arrays, options.profiles)
@@ -273,7 +273,10 @@ def judge_tensors(
                 verdict.uninformative_reason = blindness.reason_under_profiles(tensor)
         verdict.outputs[tensor.name] = Checked(digests[tensor.name], _reported_score(score), catches)
     # Suggest a profile, unless a tolerance applies to the first failed tensor. Profiles do not change a tolerance.
-    if failed and not (options := call_options.for_tensor(failed[0].name)).tolerance:
+    if failed and not (options := call_options.for_tensor(failed[0][0].name)).tolerance:
+        for number, (expected, _) in enumerate(failed):
+            if call_options.for_tensor(expected.name) != options:
+                failed[number] = expected, _judge(expected, arrays, options)
         with _stale_if_incomplete():
             verdict.profile = profiles.best_profile(failed, arrays, options)
     return verdict

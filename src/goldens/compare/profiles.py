@@ -11,6 +11,7 @@ tools/accuracy/scorecard.py and foreign_kernels.py.
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -19,7 +20,9 @@ from goldens.compare import rules
 from goldens.compare.error_patterns import ErrorPattern
 from goldens.compare.rules.budget import Budgeted
 from goldens.compare.rules.calibrated import CANCELLING, FAST_MATH_UNITS, GATED, Calibrated
-from goldens.compare.sensitivity import sensitivity_of
+from goldens.compare.rules.tie_orders import ANY_TIE, depends_on_ties, without_ties
+from goldens.compare.rules.ties import Ties
+from goldens.compare.sensitivity import at_elements, is_judged_per_element, sensitivity_of
 from goldens.model.policy import PROFILES
 
 # A profile that adds less than this fraction to the budgets of the wrong elements passes them only by chance. Tuned.
@@ -30,36 +33,43 @@ _ONE_WAY, _MOSTLY_ONE_WAY = 0.8, 0.25
 # Roundings to nearest give a mean error of at most this fraction of their error bound, plus the second over √N for
 # chance, where N is the number of distinct values. Tuned.
 _MAX_LEAN, _CHANCE_LEAN = 0.12, 0.5
+_SAMPLED_ELEMENTS = 1 << 14
 _CANCELLATION_UNITS = 8  # an accurate function that cancels near 1 leaves an absolute error below this many u. Tuned.
 
 
 def best_profile(
-    failed: list[rules.Expected], arrays: Mapping[str, Array], comparison_options: rules.ComparisonOptions
+    failed: list[tuple[rules.Expected, rules.Scores]],
+    arrays: Mapping[str, Array],
+    comparison_options: rules.ComparisonOptions,
 ) -> str:
     """Return the further precision profile that best explains all the ``failed`` tensors, or "" if none does.
 
-    Each profile is tried alone, on top of those in ``comparison_options``. It counts only if it passes the tensors, if
-    the golden stays informative under it, and if the errors look like its design's. The best is the narrowest, which is
-    the one with the highest score. But a profile that counts wins if the errors have a mark that only it explains.
+    ``failed`` has each tensor's record, and its scores under ``comparison_options``. Each profile is tried alone, on
+    top of those in the options. It counts only if it passes the tensors, if the golden stays informative under it, and
+    if the errors look like its design's. The best is the narrowest, which is the one with the highest score. But a
+    profile that counts wins if the errors have a mark that only it explains.
+
+    Judging a large tensor is slow. So that comes last, after the checks that need only a sample.
     """
-    allowed, passing_scores = comparison_options.profiles, {}
-    for profile in (name for name in PROFILES if name not in allowed):
-        wider = replace(comparison_options, profiles=allowed | {profile})
-        score = max(rules.judge(expected, arrays, wider).score for expected in failed)
-        if score <= 1 and not any(sensitivity_of(expected, arrays, wider).is_blind for expected in failed):
-            passing_scores[profile] = score
-    if not passing_scores:
-        return ""
-    scores = [rules.judge(expected, arrays, comparison_options) for expected in failed]
+    allowed = comparison_options.profiles
+    wider = {name: replace(comparison_options, profiles=allowed | {name}) for name in PROFILES if name not in allowed}
     with np.errstate(all="ignore"):
+        for expected, scores in failed:
+            wider = _not_ruled_out(expected, scores, arrays[expected.name], allowed, wider)
         patterns = [
-            ErrorPattern(expected, arrays[expected.name], tensor_scores.scores > 1)
-            for expected, tensor_scores in zip(failed, scores)
-            if isinstance(expected, Budgeted)
+            ErrorPattern(expected, arrays[expected.name], scores.scores > 1)
+            for expected, scores in failed
+            if wider and isinstance(expected, Budgeted)
         ]
-        fitting = [name for name in passing_scores if all(_fits(name, pattern, allowed) for pattern in patterns)]
+        passing_scores = {}
+        for name, options in wider.items():
+            if all(_fits(name, pattern, allowed) for pattern in patterns):
+                score = max(rules.judge(expected, arrays, options).score for expected, _ in failed)
+                if score <= 1 and not any(sensitivity_of(expected, arrays, options).is_blind for expected, _ in failed):
+                    passing_scores[name] = score
+        fitting = list(passing_scores)
         # "hf32" or "tf32" might pass these too, but operands that are rounded to fewer bits err in both directions.
-        if "truncating_accumulator" in fitting and all(tensor_scores.systematic_error < -1 for tensor_scores in scores):
+        if "truncating_accumulator" in fitting and all(scores.systematic_error < -1 for _, scores in failed):
             return "truncating_accumulator"
         # Half precision hides a relative error of 100 float32 ulps, unless the function cancels.
         cancels = any(_fast_functions(pattern) & {CANCELLING, GATED} for pattern in patterns)
@@ -70,8 +80,41 @@ def best_profile(
     return max(fitting, key=passing_scores.__getitem__, default="")
 
 
+def _not_ruled_out(
+    expected: rules.Expected,
+    scores: rules.Scores,
+    found: Array,
+    allowed: frozenset[str],
+    wider: dict[str, rules.ComparisonOptions],
+) -> dict[str, rules.ComparisonOptions]:
+    """Return the entries of ``wider``, which has the options for each profile, under which ``found`` may still pass.
+
+    ``found`` has these ``scores`` under the profiles ``allowed``. A profile is ruled out if it does not relax the
+    record ``expected``, or if it fails one of a sample of the elements. The sample has the worst one.
+    """
+    has_ties = isinstance(expected, Ties) or depends_on_ties(expected)
+    if scores.score <= 1 or (has_ties and isinstance(expected, Budgeted)):
+        return wider
+    if not isinstance(expected, Budgeted):
+        return {name: options for name, options in wider.items() if name == ANY_TIE and has_ties}
+    if not is_judged_per_element(expected):
+        return wider
+    picked: Any = np.append(np.arange(0, found.size, found.size // _SAMPLED_ELEMENTS | 1), scores.scores.argmax())
+    sample, values = at_elements(without_ties(expected), picked), {expected.name: found.reshape(-1)[picked]}
+
+    def budget(profiles: frozenset[str]) -> Array:
+        return expected.error_bound(expected.reference_at(picked), picked, profiles).budget
+
+    return {
+        name: options
+        for name, options in wider.items()
+        if (budget(options.profiles) != budget(allowed)).any()
+        and rules.judge(sample, values, options).scores.max() <= 1
+    }
+
+
 def _fits(profile: str, pattern: ErrorPattern, allowed: frozenset[str]) -> bool:
-    """Return whether the errors look like those of ``profile``, which passes them on top of the profiles ``allowed``.
+    """Return whether the errors look like those of ``profile``, if it is added to the profiles ``allowed``.
 
     No design explains a faulty final cast, or errors that the profile passes only because they were barely too large.
     """

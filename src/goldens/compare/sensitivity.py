@@ -17,6 +17,7 @@ the less accurate kernel designs that the policy allows, which widen the bounds.
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import fields, replace
+from typing import Any
 
 import numpy as np
 
@@ -145,16 +146,30 @@ def _sampled(record: Expected) -> Expected:
     ``record`` itself if it is small, if it is not ``Budgeted``, or if a sample would change its meaning.
     """
     count = record.values.size
-    # Values that may come in any order are sorted in whole rows. `contested` holds flat indices into the whole tensor.
-    is_unordered = isinstance(record, Measured) and record.is_unordered
-    is_judged_per_element = isinstance(record, Budgeted) and record.contested is None and not is_unordered
-    if not is_judged_per_element or count <= _SAMPLED_ELEMENTS:
+    if not is_judged_per_element(record) or count <= _SAMPLED_ELEMENTS:
         return record
     # `| 1` makes the step odd, so that it does not line up with rows whose length is a power of two.
     spaced = np.arange(0, count, count // _SAMPLED_ELEMENTS | 1)
-    picked = np.unique([*spaced, _index_of_largest(record.values), *range(count - _TAIL_BYTES, count)])
+    return at_elements(
+        record, np.unique([*spaced, _index_of_largest(record.values), *range(count - _TAIL_BYTES, count)])
+    )
+
+
+def is_judged_per_element(record: Expected) -> bool:
+    """Return whether ``record`` has error bounds, and each element's score depends only on that element's own data."""
+    # Values that may come in any order are sorted in whole rows. `contested` holds flat indices into the whole tensor.
+    is_unordered = isinstance(record, Measured) and record.is_unordered
+    return isinstance(record, Budgeted) and record.contested is None and not is_unordered
+
+
+def at_elements(record: Expected, picked: Array) -> Expected:
+    """Return the record of only the elements with the flat indices ``picked``.
+
+    ``record`` must be one that ``is_judged_per_element``, and must not depend on the order of ties.
+    """
     field_values = {field.name: getattr(record, field.name) for field in fields(record)}
-    samples = {name: value.reshape(-1)[picked] for name, value in field_values.items() if isinstance(value, np.ndarray)}
+    arrays = {name: value for name, value in field_values.items() if isinstance(value, np.ndarray)}
+    samples: dict[str, Any] = {name: value.reshape(-1)[picked] for name, value in arrays.items()}
     return replace(record, **samples)
 
 

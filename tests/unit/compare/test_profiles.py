@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from in_process import case_of, golden_of, judged, tensor
 from workspace import TESTS
 
+from goldens.compare import rules
 from goldens.compare.rules import ComparisonOptions
 
 sys.path.insert(0, str(TESTS / "inputs"))
@@ -180,3 +181,24 @@ def test_a_variance_may_divide_by_n_only_where_float16_cannot_tell(op, dtype, le
     case = case_of(f"torch.{op}", normal([24, length], dtype), 1)
     result = judged(case, lambda x, dim: getattr(x.float(), op)(dim, correction=0).to(x.dtype))
     assert (result.status, result.profile) == (status, "")
+
+
+@pytest.mark.parametrize(
+    ("kernel", "profile", "count"),
+    [
+        (lambda x: x.exp().index_fill(0, torch.tensor([7]), 0), "", 1),
+        (lambda x: x.exp() * (1 + 0.1 * (x * 1e3).sin()), "", 1),
+        (lambda x: x.exp() * (1 + 1e-5 * (x * 1e3).sin()), "fast_math", 2),
+    ],
+)
+def test_a_large_failure_is_judged_again_only_under_a_profile_that_may_pass_it(monkeypatch, kernel, profile, count):
+    case = case_of("torch.exp", normal([1 << 17]))
+    golden, sizes, judge = golden_of(case), [], rules.judge
+
+    def counting(expected, *others):
+        sizes.append(expected.values.size)
+        return judge(expected, *others)
+
+    monkeypatch.setattr(rules, "judge", counting)
+    result = judged(case, kernel, golden=golden)
+    assert (result.status, result.profile, sizes.count(1 << 17)) == ("fail", profile, count)

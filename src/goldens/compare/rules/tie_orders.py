@@ -46,6 +46,13 @@ def matched(
     return (expected if expected.variants is None else _with_nearest_variants(expected, found)), found
 
 
+def depends_on_ties(expected: Expected) -> bool:
+    """Return whether ``matched`` may change the record, or the kernel's tensor."""
+    return isinstance(expected, TwoSided) and (
+        expected.is_count or expected.tie_groups is not None or expected.variants is not None
+    )
+
+
 def without_ties(expected: Expected) -> Expected:
     """Return the record with no groups, variants or counts, so that it accepts only the recorded order."""
     if not isinstance(expected, TwoSided):
