@@ -22,6 +22,7 @@ from goldens.model.values import Json, objects_in
 # result of an earlier call. A path starts with an argument's index or keyword, or with a call's number. Any further
 # items are indices or keys into that value.
 ARG, RESULT = "arg", "result"
+INPUTS_KEYWORD = "goldens_inputs"  # in a call of a plugin's op; see execution/calling/plugin_inputs.py
 UNKNOWN_VALUE = object()  # for ``check_program``: an argument whose items are not known until the program runs
 _NAME_DIGITS = 12
 _CONSTANT_KINDS = ("float", "complex", "dtype", "layout", "memory_format", "device", "slice", "ellipsis")

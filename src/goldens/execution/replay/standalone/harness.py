@@ -26,7 +26,7 @@ from goldens.compare.call import Golden
 from goldens.compare.rules import ComparisonOptions
 from goldens.errors import GoldensError
 from goldens.execution.base import environment, operators
-from goldens.execution.calling import user_code
+from goldens.execution.calling import plugin_inputs, user_code
 from goldens.execution.calling.calls import OpUnderTest
 from goldens.execution.calling.standard_form import load_compare
 from goldens.execution.devices import open_device
@@ -141,6 +141,7 @@ class Repro:
                 operators.resolve(name)
 
     with_kernels = staticmethod(user_code.with_kernels)
+    sparing_meant_writes = staticmethod(plugin_inputs.sparing_meant_writes)
 
     def warm_up(self, file: str, op: Any, script_call: ScriptCall) -> None:
         """Make an earlier call of a dynamic-mode run, only for the compiled code that it leaves behind.
