@@ -1,8 +1,9 @@
 """A fork server that saves the tests the time of imports, which would be half of their total.
 
 `python forking.py goldens ARGS...` acts as the goldens command. But the command, and each process that it starts, is a
-fork of a server that has done the imports already. In each one's place runs a small proxy. The proxy passes its
-streams, folder and environment to the fork, and then ends as the fork does.
+fork of a server that has done the imports already. One of those is the command's own fork server for its workers. In
+each one's place runs a small proxy. The proxy passes its streams, folder and environment to the fork, and then ends as
+the fork does.
 
 There is one server for each list of modules and each set of variables that an import reads. The command's own server
 never imports torch. `Workspace.command` gives the real command, for tests of how processes start and end.
@@ -38,10 +39,10 @@ IDLE_SECONDS = 600
 def run_command():
     """Run the goldens command in this process, and make it start proxies in place of its child processes."""
     from goldens.cli import main
-    from goldens.workers import process
+    from goldens.workers import child_process
 
     arguments = sys.argv[1:]
-    plain = process.module_command
+    plain = child_process.module_command
 
     def module_command(module, *rest):
         modules, channel = [module], rest[0] if module == WORKER else ""
@@ -77,7 +78,7 @@ def run_goldens(*arguments):
 def run_proxy(python, function, modules, channel, *arguments):
     """Have a fork call `function` (MODULE:NAME) with these arguments in sys.argv, and return its exit status.
 
-    `channel` is the number of one more file descriptor that the fork needs, or is empty.
+    `channel` is empty, or it is the first argument and the number of one more file descriptor that the fork needs.
     """
     variables = [item for item in sorted(os.environ.items()) if item[0].startswith(READ_ON_IMPORT)]
     key = repr([python, modules, [item for item in variables if item[0] not in READ_AT_EACH_USE]])
@@ -222,7 +223,7 @@ def serve_request(descriptors, function, arguments, folder, variables, cores):
         os.close(descriptor)
     sys.stdout = sys.__stdout__ = open(1, "w", buffering=1, closefd=False)  # noqa: SIM115
     sys.stderr = sys.__stderr__ = open(2, "w", buffering=1, closefd=False, errors="backslashreplace")  # noqa: SIM115
-    sys.argv[1:] = map(str, descriptors[3:] or arguments)
+    sys.argv[1:] = [str(descriptors[3]), *arguments[1:]] if descriptors[3:] else arguments
     gc.enable()
     module, name = function.split(":")
     status = getattr(sys.modules[module], name)() or 0
