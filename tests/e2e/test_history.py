@@ -82,9 +82,9 @@ def test_old_flakiness_is_forgotten_and_a_folder_is_read_by_date(empty):
 
 def test_history_names_what_changed_in_that_run(empty):
     environments = {1: {"cann": "8.2"}, 2: {"cann": "8.3"}, 3: {"cann": "8.3"}}
-    runs = write_daily_runs(empty, {"broke": "PPFF", "mended at once": "PFPP"}, environments=environments)
+    runs = write_daily_runs(empty, {"broke": "PPFF", "fixed at once": "PFPP"}, environments=environments)
     found = case_histories(empty, *runs)
-    assert found["broke"]["changed"] == ["cann 8.2 -> 8.3"] and found["mended at once"]["trend"] == "fixed"
+    assert found["broke"]["changed"] == ["cann 8.2 -> 8.3"] and found["fixed at once"]["trend"] == "fixed"
     assert "changed then: cann 8.2 -> 8.3" in empty.run("history", *runs).out
 
 
@@ -99,11 +99,11 @@ def test_an_unfinished_run_fixes_nothing(empty):
 
 def test_a_pass_on_another_device_fixes_nothing(empty):
     environments = {day: {"device": device} for day, device in enumerate(["npu", "npu", "cpu", "npu"])}
-    runs = write_daily_runs(empty, {"broken": "FFP.", "still": "FFPF", "mended": "FFPP"}, environments=environments)
+    runs = write_daily_runs(empty, {"broken": "FFP.", "still": "FFPF", "repaired": "FFPP"}, environments=environments)
     assert trends(empty, *runs) == {
         "broken": ("failing", runs[0]),
         "still": ("failing", runs[0]),
-        "mended": ("fixed", runs[3]),
+        "repaired": ("fixed", runs[3]),
     }
     assert "are of cpu AVX512 and npu" in empty.run("history", *runs).out
 

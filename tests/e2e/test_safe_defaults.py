@@ -154,7 +154,7 @@ def test_an_uninformative_case_exits_2_unless_a_command_collected_it(small):
     assert "s/cancels: not checked" in small.replay(code=2).out
     small.write("program.py", "import torch\ntorch.tensor([1e8, -1e8, 2.0]).sum()")
     small.run("capture", "--suite=s", "--force", "--", "program.py")
-    assert "1 blind cases are set aside" in small.run("record", "-j1").out
+    assert "1 uninformative cases are set aside" in small.run("record", "-j1").out
     assert small.replay().of("sum.000")["blind"]
     assert [backup.read_text() for backup in small.store.glob("cases/s.toml.*.bak")] == [case]
 

@@ -1,6 +1,6 @@
 """The messages that say why a golden is uninformative, and how to improve its case.
 
-A golden is uninformative ("blind" in messages and files) if its error bounds are so wide that clearly wrong results
+A golden is uninformative ("blind" in stored names) if its error bounds are so wide that clearly wrong results
 pass. sensitivity.py detects that. A result that fits such a golden is a skip, and not a pass.
 
 ``tensor`` is the golden's description of one result tensor. Its ``sight`` is the sensitivity that was measured at
@@ -26,13 +26,13 @@ def recorded_reason(tensor: Expectation) -> str:
     if sensitivity.COARSE in tensor.sight.misses:  # half-precision steps made the budget too wide
         passed_error = sensitivity.max_missed_error(tensor.dtype)
         return (
-            f"the golden is blind: it passes {tensor.name} {passed_error:.0%} off, since the "
+            f"the golden is uninformative: it passes {tensor.name} {passed_error:.0%} off, since the "
             "CPU's own steps in half precision lose that much; use a smaller case, or a reference in float32"
         )
     if tensor.rule == "random":
         return (
-            f"the golden is blind: {tensor.name} shows too few random draws for a statistical test; use more elements, "
-            "inputs that are not zero, probabilities further from 0 and 1, or a wider dtype"
+            f"the golden is uninformative: {tensor.name} shows too few random draws for a statistical test; "
+            "use more elements, inputs that are not zero, probabilities further from 0 and 1, or a wider dtype"
         )
     if tensor.rule == "given":
         cause, remedy = "its tolerance is as large as its values", "narrow the tolerance, or scale the inputs up"
@@ -46,7 +46,7 @@ def recorded_reason(tensor: Expectation) -> str:
         cause, remedy = "rounding decides its values", "move the inputs away from ties and edges"
     else:
         cause, remedy = "it is mostly rounding noise", "use inputs that cancel less, a smaller case, or a wider dtype"
-    return f"the golden is blind: it cannot tell {tensor.name} from garbage, since {cause}; {remedy}"
+    return f"the golden is uninformative: it cannot tell {tensor.name} from garbage, since {cause}; {remedy}"
 
 
 def reason_if_outdated(tensor: Expectation, measured: Sensitivity) -> str:
@@ -59,12 +59,12 @@ def reason_if_outdated(tensor: Expectation, measured: Sensitivity) -> str:
     """
     if tensor.score == _CAPPED_SCORE:
         problem = f"version {tensor.version} of its rule does not pass the recorded {tensor.name} itself"
-        return f"the golden is blind: {problem}; {UPGRADE_ADVICE}"
+        return f"the golden is uninformative: {problem}; {UPGRADE_ADVICE}"
     is_coarse = sensitivity.SCALED in measured.misses and not FORMATS[tensor.dtype].is_half
     if not (measured.is_blind or is_coarse or sensitivity.INTEGER_STEP in measured.misses):
         return ""
     problem = f"under version {tensor.version} of its rule, {tensor.name} {sensitivity.describe_sensitivity(measured)}"
-    return f"the golden is blind: {problem}; {UPGRADE_ADVICE}"
+    return f"the golden is uninformative: {problem}; {UPGRADE_ADVICE}"
 
 
 def reason_under_profiles(tensor: Expectation) -> str:
@@ -73,6 +73,6 @@ def reason_under_profiles(tensor: Expectation) -> str:
     A precision profile is a less accurate kernel design that the user's policy allows. It widens the error bounds.
     """
     return (
-        f"the golden is blind under the policy's profiles: with them it cannot tell {tensor.name} from garbage, "
-        "and without them the result fails; use better conditioned inputs, or narrow the profile"
+        f"the golden is uninformative under the policy's profiles: with them it cannot tell {tensor.name} from "
+        "garbage, and without them the result fails; use better conditioned inputs, or narrow the profile"
     )

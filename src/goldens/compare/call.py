@@ -16,7 +16,7 @@ Terms:
     precision profile: a less accurate kernel design that the user's policy may allow. It relaxes the rule.
     tolerance: a fixed ``rtol`` and ``atol`` that the policy may use in place of the rule.
     score: the fraction of its error budget that a tensor uses. Above 1 fails.
-    uninformative ("blind" in names and messages): a golden whose bounds are so wide that wrong results would pass.
+    uninformative ("blind" in stored names): a golden whose bounds are so wide that wrong results would pass.
 """
 
 from collections.abc import Iterable, Iterator, Mapping

@@ -72,7 +72,7 @@ class BaselineUpdate:
         return self._manifests[suite]
 
     def heal_merge(self, suite: str, cases: Iterable[CaseData], code_of: Callable[[CaseData], str]) -> bool:
-        """Mend the manifest of ``suite`` if a merge has left it unfinished, and return whether anything was mended.
+        """Repair the manifest of ``suite`` if a merge has left it unfinished, and return whether anything was repaired.
 
         The suite's ``cases`` decide between the entries of one name: only an entry with the case's hash can stay.
         ``code_of`` gives a case's ``code``. If such entries have different goldens, all stay, and the case is added to

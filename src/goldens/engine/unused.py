@@ -83,10 +83,10 @@ def _describe_unmatched(rule: PolicyRule, patterns: list[str], unreadable: list[
     ``unreadable`` has the error of each suite that could not be read.
     """
     what = f"'{patterns[0]}' in {rule.label} matches nothing" if patterns else f"{rule.label} matches no case"
-    remedy = "mend it by `goldens list`, or remove it"
+    remedy = "fix it by `goldens list`, or remove it"
     if rule.action == "batch_invariant" and not set(patterns[:1]) & set(rule.soc):
         what += " that has a batch of two rows or more"
         remedy = f"give its cases a key such as batch = {{ args = [0], results = [0] }}, {remedy}"
     if unreadable:
-        remedy = f"it may be for a suite that cannot be read, so mend that first: {unreadable[0]}"
+        remedy = f"it may be for a suite that cannot be read, so fix that first: {unreadable[0]}"
     return f"{POLICY_FILE}: {what}, so that was not checked; {remedy}"

@@ -114,11 +114,11 @@ def common_profiles(run: Run) -> dict[str, int]:
 def findings(run: Run) -> Iterator[str]:
     """Yield a line for each kind of result in ``run`` that needs a remark, with its count.
 
-    The kinds are: skipped because the golden is uninformative ("blind"), correct but different from call to call,
+    The kinds are: skipped because the golden is uninformative, correct but different from call to call,
     timed, and judged by outdated rules.
     """
     if run.blind:
-        yield f"skipped as blind: {run.blind:,}; such a golden passes plain wrong answers, and each skip has a remedy"
+        yield f"skipped as uninformative: {run.blind:,}; such a golden passes wrong results, and each skip has a remedy"
     if run.varying:
         yield f"right in every call, but not the same bits: {run.varying:,}; [[repeatable]] in policy.toml forbids that"
     if run.timed:

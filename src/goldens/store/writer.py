@@ -38,7 +38,7 @@ def atomic_write(target: Path, staging: Path | None = None) -> Iterator[BinaryIO
         os.replace(temporary, target)
     except OSError as error:
         raise GoldensError(
-            f"cannot write {target} ({error.strerror or error}); free some space or mend the path, then run this again"
+            f"cannot write {target} ({error.strerror or error}); free some space or fix the path, then run this again"
         ) from None
     finally:
         with suppress(OSError):
@@ -68,9 +68,7 @@ def lock_output(target: Path) -> Iterator[None]:
                 f"{target} is named twice, or another command is writing it; give each output a file of its own"
             ) from None
         except OSError as error:
-            raise GoldensError(
-                f"cannot write {target} ({error.strerror}); mend the path, then run this again"
-            ) from None
+            raise GoldensError(f"cannot write {target} ({error.strerror}); fix the path, then run this again") from None
         stack.callback(lock_path.unlink, missing_ok=True)
         yield
 

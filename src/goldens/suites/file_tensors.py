@@ -118,7 +118,7 @@ class FileTensors:
             return literal_table(_read(path, request))
         if request not in self._recorded:
             raise GoldensError(
-                f"there is no file {request.file}; put it in {self._store.label('cases')}, or mend the path"
+                f"there is no file {request.file}; put it in {self._store.label('cases')}, or fix the path"
             )
         self.absent += [request.file] * (request.file not in self.absent)
         return self._recorded[request]

@@ -52,7 +52,7 @@ def parse_toml(text: str, label: str) -> dict[str, Any]:
     try:
         return tomli.loads(text)
     except ValueError as error:
-        raise GoldensError(f"{label} is not valid TOML: {error}; mend it, or restore it if it was cut off") from None
+        raise GoldensError(f"{label} is not valid TOML: {error}; fix it, or restore it if it was cut off") from None
     except RecursionError:
         raise GoldensError(f"{label} nests too deeply to parse, far past GOLDENS_MAX_NESTING; flatten it") from None
 

@@ -114,7 +114,7 @@ def _check_nothing_is_lost(store: Store, suite: str, folders: Mapping[str, Path]
             if reasons and old_counts[summary.test]:
                 raise GoldensError(
                     f"{summary.test} would lose cases ({reasons[0]}), so the suite {suite} stays as it was; "
-                    "mend that, leave the file out, or name a new suite"
+                    "fix that, leave the file out, or name a new suite"
                 )
 
 

@@ -79,7 +79,7 @@ def capture(
         if status and collected.file.exists():
             raise GoldensError(
                 f"{program} failed with status {status}, so {collected.file} stays as it was; "
-                "mend the script, or name a new suite to keep the calls that it makes until then"
+                "fix the script, or name a new suite to keep the calls that it makes until then"
             )
         if status:
             collected.exit_code = 1

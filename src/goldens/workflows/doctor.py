@@ -39,7 +39,7 @@ def diagnose(target: Target) -> Iterator[Diagnosis]:
     )
     for card in target.cards:
         device = f"{target.device}:{card}" if target.device != "cpu" else "cpu"
-        blocker = "" if isinstance(answer, Recorded) else "it needs what recording lacks; mend that first"
+        blocker = "" if isinstance(answer, Recorded) else "it needs what recording lacks; fix that first"
         for mode, backend in (("eager", ""), ("compiled", target.backend)):
             ability = f"replay {mode} on {device}"
             if blocker:
@@ -55,7 +55,7 @@ def diagnose(target: Target) -> Iterator[Diagnosis]:
                 compile_cache=target.compile_cache,
             )
             diagnosis = _attempt(ability, setup, task, card)[1]
-            blocker = diagnosis.problem and "it needs eager replay; mend that first"
+            blocker = diagnosis.problem and "it needs eager replay; fix that first"
             yield diagnosis
 
 

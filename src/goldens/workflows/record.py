@@ -7,7 +7,7 @@ decides whether each new result replaces the old golden. Terms:
 * To *evaluate* a Python suite is to run its file in a worker, which lists its cases. The list is kept in the store.
 * A suite's ``reads`` are the other files that its code has used, each with a digest.
 * A case's ``batch`` is outside its hash, so no golden shows that it was checked. Every `record` checks it again.
-* A golden is *uninformative* ("blind" in messages) if it would also pass a plainly wrong result.
+* A golden is *uninformative* if it would also pass a plainly wrong result.
 """
 
 from collections import Counter
@@ -94,7 +94,7 @@ class StoreUpdate:
             self._report.notes += [incident.message for incident in self._pool.finish()]
         if self._uninformative:
             names = first_and_more(sorted(self._uninformative))
-            count = f"{len(self._uninformative):,} blind cases are set aside"
+            count = f"{len(self._uninformative):,} uninformative cases are set aside"
             self._report.notes.insert(0, f"{count} ({names}): each can fail, but never pass; `goldens show` says why")
         self._report.changes.sort(key=lambda change: change.case)
         self._report.problems.sort()
@@ -154,7 +154,7 @@ class StoreUpdate:
         return True
 
     def _heal_merge(self, suite: str, cases: list[CaseData]) -> None:
-        """Mend the manifest of ``suite``, which has these ``cases``, if a merge left it unfinished. Report that."""
+        """Repair the manifest of ``suite``, which has these ``cases``, if a merge left it unfinished. Report that."""
         if self._baseline_update.heal_merge(suite, cases, self._code_digest):
             label = self._store.label(manifest_file(self._store.baseline, suite))
             if self._check:

@@ -33,13 +33,13 @@ def test_an_uninformative_golden_says_what_would_make_it_better(done, name, reme
 
 
 def test_the_summary_counts_the_uninformative_goldens(done):
-    assert "skipped as blind: 5;" in done.out
+    assert "skipped as uninformative: 5;" in done.out
 
 
 def test_a_run_of_only_uninformative_goldens_exits_2(empty):
     case = 'name = "c"\nop = "torch.sum"\nargs = [{ dtype = "float32", values = [1e8, 3, -1e8] }]'
-    assert "the golden is blind" in empty.recorded("s.toml", f"[[case]]\n{case}").out
-    assert "the golden is blind" in empty.run("show", "s/c").out
+    assert "the golden is uninformative" in empty.recorded("s.toml", f"[[case]]\n{case}").out
+    assert "the golden is uninformative" in empty.run("show", "s/c").out
     assert empty.replay(code=2).statuses() == {"c": "skip"}
 
 

@@ -35,7 +35,7 @@ def _show_collected(collection: Collection, lines_of: Callable[[str], list[str]]
     print_lines(f"note: {note}" for note in collection.notes)
     print_lines((f"error: {problem}" for problem in collection.problems), errors=True)
     if not collection.cases:
-        raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or mend what is above")
+        raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or fix what is above")
     print_lines(
         [f"wrote {collection.cases:,} cases of {len(collection.ops):,} ops to {collection.file}; run `goldens record`"]
     )
@@ -101,7 +101,7 @@ def adopt(args: Namespace) -> int:
         sys.stdout.buffer.writelines(msgspec.json.encode(adoption.as_json(test)) + b"\n" for test in tests)
     print_lines(adoption.summary_lines(tests, args.all), errors=args.json)
     if not collection.cases:
-        raise GoldensError("no case came of it, so no suite was written; mend what is above")
+        raise GoldensError("no case came of it, so no suite was written; fix what is above")
     print_lines([f"wrote {collection.cases:,} cases to {collection.file}; run `goldens record`"], errors=args.json)
     return 0
 
@@ -128,7 +128,7 @@ def generate(args: Namespace) -> int:
         generated = generate(open_store(args), ops=args.op, dtype_names=args.dtype, progress=progress, **flags)
     print_lines(summary_lines(generated.covered, args.all))
     if not generated.cases:
-        raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or mend what is above")
+        raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or fix what is above")
     op_count = sum(coverage.cases > 0 for coverage in generated.covered)
     print_lines([f"wrote {generated.cases:,} cases of {op_count:,} ops to {generated.file}; run `goldens record`"])
     return 0

@@ -113,7 +113,7 @@ def load_source(source: Source) -> types.ModuleType:
                 frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == source.path
             ]
             location = f", line {lines[-1]}" if lines else ""
-            raise GoldensError(f"{source.path}{location}: {describe_exception(error)}; mend the file") from None
+            raise GoldensError(f"{source.path}{location}: {describe_exception(error)}; fix the file") from None
         _modules[source] = module
     return _modules[source]
 

@@ -170,7 +170,7 @@ def _side_effects_when_raising(under_test: calls.OpUnderTest, call: Call, inputs
 def _expected_exception(error: BaseException, call: Call) -> Raised:
     """Return what the golden stores about ``error``. Raise ``Unrecordable`` unless the case expects its class."""
     if call.raises not in [error_class.__name__ for error_class in type(error).__mro__]:
-        remedy = f"set raises = '{type(error).__name__}' if it should, or mend its arguments"
+        remedy = f"set raises = '{type(error).__name__}' if it should, or fix its arguments"
         raise Unrecordable("raises on the CPU", f"the call raised {describe_exception(error, 400)}; {remedy}") from None
     unimplemented = isinstance(error, NotImplementedError) and call.raises == "RuntimeError"
     return Raised("NotImplementedError" if unimplemented else str(call.raises), str(error).partition("\n")[0][:200])
