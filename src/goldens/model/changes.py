@@ -20,6 +20,7 @@ RUN_CHANGES = (
     "removed",
     "added",
     "slower",
+    "skipped",
     "reference_moved",
     "drifted",
     "rerouted",

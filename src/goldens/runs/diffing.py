@@ -178,7 +178,7 @@ def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Resul
         change.change = "passes_elsewhere"
         parts.append(f"that was in {before.mode} mode")
     elif before.mode != after.mode and (before.status, after.status) == ("pass", "skip") and not result.unchecked:
-        change.change = "rerouted"  # as a call that must raise is, or one that the compiler declines
+        change.change = "skipped"  # for an accepted reason, such as a stock call that dynamo cannot trace
         parts.append(message)
     elif (
         before.mismatches and after.mismatches and not is_same_failure(result, before.mismatches, before.share_of_calls)

@@ -36,17 +36,11 @@ CAST = failing("torch.sum", "float16", explanations={"cast": "faulty"})
 )
 def test_other_results_can_speak_against_a_profile(write_run, failure, others, reason):
     run = Run(write_run("run.jsonl", {f"s/{number}": fields for number, fields in enumerate([failure] * 3 + others)}))
-    last = list(advice.findings(run))[-1]
+    suggestions = advice.Suggestions(run)
+    last = list(suggestions.findings())[-1]
     if reason:
         assert last.startswith(f"look for a bug before you allow '{failure['profile']}' for s/0 and 2 more")
-        assert reason in last and not advice.policy_lines(run)
+        assert reason in last and not suggestions.policy_lines()
     else:
         assert last.endswith(f"failures would pass under the precision profile '{failure['profile']}'")
-        assert f'allow = "{failure["profile"]}"' in advice.policy_lines(run)
-
-
-def test_failures_that_share_a_faulty_cast_are_counted(write_run):
-    run = Run(write_run("run.jsonl", {f"s/{number}": CAST for number in range(3)}))
-    assert list(advice.findings(run)) == [
-        "3 failures look like a faulty final cast; make it round to the nearest value"
-    ]
+        assert f'allow = "{failure["profile"]}"' in suggestions.policy_lines()

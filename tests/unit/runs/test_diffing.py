@@ -124,3 +124,20 @@ def test_a_missing_golden_exits_2_even_if_it_was_missing_before(diff):
 def test_an_incomplete_run_is_refused(diff, new_run, message):
     with pytest.raises(GoldensError, match=message):
         diff({"a": "pass"}, {"a": "pass"}, **new_run)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind", "exit_code"),
+    [
+        ("pass", {"status": "pass"}, "unchanged", 0),
+        ("pass", {"status": "fail"}, "regressed", 1),
+        ("fail", {"status": "pass"}, "passes_elsewhere", 0),
+        ("pass", {"status": "skip"}, "skipped", 0),
+        ("pass", {"status": "skip", "unchecked": True}, "regressed", 2),
+    ],
+)
+def test_two_runs_of_one_mode_each_are_paired_by_case(diff, before, after, kind, exit_code):
+    compiled = {"a": after | {"mode": "compiled"}, "b": passing(mode="compiled")}
+    found = diff({"a": before, "b": "pass"}, compiled, planned={"compiled": ["a", "b"]})
+    assert [(change.change, change.mode) for change in found.changes] == [(kind, "compiled"), ("unchanged", "compiled")]
+    assert (found.exit_code, found.versions) == (exit_code, ["mode eager -> compiled"])

@@ -122,7 +122,6 @@ class _Learner:
         self._conditions, self._margin = conditions, margin
         self._columns = np.ascontiguousarray(conditions.matrix.T, np.float32)
         count = len(self._columns)
-        self._is_failing = np.arange(count) < failures
         self._all, self._failing = (1 << count) - 1, (1 << failures) - 1
         self._x_log_x = np.arange(count + 1) * np.log(np.arange(count + 1).clip(1))
         self._symptom_weight = _SYMPTOM_WEIGHT * min(1, _SYMPTOM_FAILURES / failures)
@@ -192,10 +191,9 @@ class _Learner:
         return best[0][1], best[1][1] if best[1][0] > self._margin else best[0][1]
 
     def _mask(self, cases: int) -> Array:
-        count = len(self._columns)
-        return np.unpackbits(np.frombuffer(cases.to_bytes(count // 8 + 1, "little"), np.uint8), bitorder="little")[
-            :count
-        ]
+        """Return the set ``cases`` as an array, with 1 for each member."""
+        packed = np.frombuffer(cases.to_bytes(len(self._columns) // 8 + 1, "little"), np.uint8)
+        return np.unpackbits(packed, count=len(self._columns), bitorder="little")
 
     def _scores(self, beam: Sequence[_Terms], failing: Array, passing: Array) -> tuple[Array, Array]:
         """Return two arrays of the nats saved by each rule of ``beam`` with each condition added, less their cost.
@@ -203,15 +201,9 @@ class _Learner:
         The first fits the rate of failure inside the rule. The second takes that rate to be ``_PRECISE``.
         """
         covers = np.array([self._conditions.cover(terms) for terms in beam])
-        counts = (np.concatenate([covers * failing, covers * passing]).astype(np.float32) @ self._columns).astype(
-            np.intp
-        )
-        hits, misses, all_hits, all_misses = (
-            counts[: len(beam)],
-            counts[len(beam) :],
-            int(failing.sum()),
-            int(passing.sum()),
-        )
+        counts = np.concatenate([covers * failing, covers * passing]).astype(np.float32) @ self._columns
+        hits, misses = np.split(counts.astype(np.intp), 2)
+        all_hits, all_misses = int(failing.sum()), int(passing.sum())
         x_log_x = self._x_log_x
 
         def length(failures: Array | int, passes: Array | int) -> Array:
@@ -269,13 +261,23 @@ class _Learner:
         return [*segments, rest]
 
     def _length(self, rules: list[_Terms]) -> float:
-        """Return the description length of ``rules``, and of the outcomes and symptoms given those rules."""
+        """Return the description length of ``rules``, and of the outcomes and symptoms given those rules.
+
+        A rule that picks out passing cases can be short too, but names no cause. So it costs a nat for every case.
+        """
+        segments = self._segments(self._ordered(rules))
         length = sum(self._pool[rule][1] for rule in rules)
-        for cases in self._segments(self._ordered(rules)):
+        length += len(self._columns) * sum(not self._fails_more(cases, segments[-1]) for cases in segments[:-1])
+        for cases in segments:
             if cases not in self._lengths:
                 self._lengths[cases] = self._outcome_length(cases) + self._symptom_weight * self._symptom_length(cases)
             length += self._lengths[cases]
         return length
+
+    def _fails_more(self, cases: int, others: int) -> bool:
+        """Return whether a larger share of ``cases`` fails than of ``others``. It is False if either set is empty."""
+        failures, other_failures = (cases & self._failing).bit_count(), (others & self._failing).bit_count()
+        return failures * others.bit_count() > other_failures * cases.bit_count()
 
     def _outcome_length(self, cases: int) -> float:
         """Return the nats that say which of ``cases`` fail, by the Krichevsky-Trofimov estimator."""
@@ -304,7 +306,6 @@ class _Learner:
 
         def is_significant(rule: _Terms, cases: int) -> bool:
             saved = self._outcome_length(cases | rest) - self._outcome_length(cases) - self._outcome_length(rest)
-            failures, other_failures = ((group & self._failing).bit_count() for group in (cases, rest))
-            return saved > self._pool[rule][1] and failures * rest.bit_count() > other_failures * cases.bit_count()
+            return saved > self._pool[rule][1] and self._fails_more(cases, rest)
 
         return [rule for rule, cases in zip(rules, segments) if is_significant(rule, cases)]
