@@ -56,6 +56,11 @@ def listed(store, *arguments):
     return [json.loads(line) for line in goldens("list", "--json", "--store", store, *arguments).splitlines()]
 
 
+def likely_causes(run_file):
+    """Return the lines of `goldens report --json` for ``run_file``, as dicts."""
+    return [json.loads(line) for line in goldens("report", run_file, "--json", allow=ANY_EXIT).splitlines()]
+
+
 def print_alarms(found):
     """Print each result in ``found`` that is neither a pass nor uninformative, and return their number.
 

@@ -4,11 +4,10 @@ Each set of tools/kernels/planted_faults.py has nine faults in three ops, and is
 failure belongs to the first fault that acted on it. A group is led by the fault that has the most failures in it. The
 script exits 1 if a set has more than 18 groups, or if under 90% of its failures are in a group that their fault leads.
 
-Run it as `python -m tools.accuracy.causes`. It needs the `opinfo` extra, and about three minutes for each three ops.
+Run it as `python -m tools.accuracy.causes`. It needs the `opinfo` extra, and about ten minutes.
 """
 
 import argparse
-import json
 import re
 import sys
 import tempfile
@@ -16,7 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from tools.kernels.planted_faults import SETS
-from tools.support import ANY_EXIT, ROOT, goldens, print_table, replay, results
+from tools.support import ROOT, goldens, likely_causes, print_table, replay, results
 
 KERNELS = ROOT / "tools/kernels/planted_faults.py"
 CASES_PER_OP, MAX_GROUPS, MIN_SHARE = 300, 18, 0.9
@@ -47,7 +46,7 @@ def score(run_file, is_verbose):
     """Return the numbers of failures, faults that were seen, groups, and failures in a group that their fault leads."""
     failures = [result for result in results(run_file) if result["status"] not in ("pass", "skip")]
     faults = {result["case"]: fault_of(result) for result in failures}
-    groups = [json.loads(line) for line in goldens("report", run_file, "--json", allow=ANY_EXIT).splitlines()]
+    groups = likely_causes(run_file)
     if not faults or sorted(case for group in groups for case in group["cases"]) != sorted(faults):
         sys.exit(f"the groups of {run_file} do not hold each failure exactly once")
     members = [Counter(faults[case] for case in group["cases"]) for group in groups]

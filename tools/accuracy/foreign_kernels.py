@@ -3,8 +3,8 @@
 It replays realistic cases, and judges them by the rules of goldens, by `assert_close` and by Ascend's
 `assertRtolEqual`. It exits 1 if any of torch's scalar kernels or more than 30 of JAX's are rejected. It also exits 1 if
 a golden is uninformative or fails its own recording, or if a failure names a precision profile that does not make it
-pass. OpenVINO's cast to bfloat16 has a real bug. At least 54 cases must fail by it, and at most 10 of OpenVINO's
-bfloat16 failures may name a profile.
+pass. OpenVINO's cast to bfloat16 has a real bug. At least 54 cases must fail by it, `report` must give them one cause,
+and at most 10 of them may name a profile.
 
 Run it as `python -m tools.accuracy.foreign_kernels`. It needs `pip install jax==0.10.2 onnx onnxruntime
 openvino==2026.5.1`.
@@ -19,7 +19,7 @@ import tempfile
 from collections import defaultdict
 from pathlib import Path
 
-from tools.support import GOLDENS, ROOT, SCALAR_KERNELS, goldens, listed, print_table, replay
+from tools.support import GOLDENS, ROOT, SCALAR_KERNELS, goldens, likely_causes, listed, print_table, replay
 
 FOREIGN = ROOT / "tests" / "inputs" / "foreign"
 MAX_REJECTED = {"scalar": 0, "jax": 30, "openvino": 65}
@@ -90,15 +90,20 @@ def named_profiles_pass(replay_under, failures):
     return not by_profile or not rejected(replay_under(policy, sum(by_profile.values(), [])))
 
 
-def shows_faulty_cast(failures):
-    """Print how many of OpenVINO's ``failures`` blame its cast to bfloat16. Return whether the bug is reported well."""
+def shows_faulty_cast(failures, causes):
+    """Print how many of OpenVINO's ``failures`` blame its cast to bfloat16. Return whether the bug is reported well.
+
+    ``causes`` has the lines of `report --json` for the same run.
+    """
     in_bfloat16 = [result for result in failures if "bfloat16" in result["case"]]
     blamed = sum(
         any("cast" in failure.get("explanations", {}) for failure in result["failures"]) for result in in_bfloat16
     )
     named = sum("profile" in result for result in in_bfloat16)
     print(f"  of {len(in_bfloat16)} failures in bfloat16, {blamed} blame the cast and {named} name a profile")
-    return len(in_bfloat16) >= MIN_FAULTY_CASTS and named <= MAX_MISLEADING_PROFILES
+    print(f"  the largest cause: {causes[0]['cause']}")
+    is_one_group = set(causes[0]["cases"]) == {result["case"] for result in in_bfloat16}
+    return is_one_group and len(in_bfloat16) >= MIN_FAULTY_CASTS and named <= MAX_MISLEADING_PROFILES
 
 
 def main():
@@ -118,12 +123,14 @@ def main():
         for library in [*options.libraries, *["old"] * bool(options.old_python)]:
             print(library, flush=True)
             replay_under = replayer(library, store, options.old_python)
-            own, *customary = map(replay_under, POLICIES.values())
+            own = replay_under(POLICIES["goldens"])
+            causes = likely_causes(store.parent / "run.jsonl")
+            customary = [replay_under(POLICIES[name]) for name in ("assert_close", "assertRtolEqual")]
             failures = rejected(own)
             is_met &= named_profiles_pass(replay_under, failures) and len(failures) <= MAX_REJECTED.get(
                 library, len(own)
             )
-            is_met &= library != "openvino" or shows_faulty_cast(failures)
+            is_met &= library != "openvino" or shows_faulty_cast(failures, causes)
             sys.stdout.flush()
             named = sum("profile" in result for result in failures)
             rows.append([library, len(own), len(failures), named, *(len(rejected(found)) for found in customary)])

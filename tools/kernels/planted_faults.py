@@ -22,6 +22,8 @@ SETS = {
     7: ("sort", "mm", "clamp"),
     8: ("argmax", "cat", "div"),
     9: ("topk", "sum", "add"),
+    10: ("mean", "gather", "pow"),
+    11: ("var", "where", "tril"),
 }
 
 
@@ -372,4 +374,75 @@ def add_9(x, y, **kwargs):
         last(values).zero_()
     elif acts("add floats", values.is_floating_point()):
         values.mul_(1.1)
+    return result
+
+
+def mean_10(x, *args, **kwargs):
+    result, values = called(torch.mean, x, *args, **kwargs)
+    dim = argument(args, kwargs, 0, "dim")
+    if acts("mean keepdim", argument(args, kwargs, 1, "keepdim") and x.dim() > 2):
+        return result.view(x.shape[0], -1, 12345)
+    if acts("mean half sum", x.dtype == values.dtype == torch.float16 and x.numel()):
+        total = x.detach().sum(dim).float()  # overflows, and rounds twice
+        values.copy_((total / (x.numel() // total.numel())).reshape(values.shape))
+    elif acts("mean in place", x.dtype == torch.float64 and x.is_contiguous()):
+        x.data.mul_(0.5)
+    return result
+
+
+def gather_10(x, dim, index, **kwargs):
+    result, values = called(torch.gather, x, dim, index, **kwargs)
+    if acts("gather table", x.element_size() == 2):
+        return {1: "bytes", 4: "words", 8: "pairs"}[str(x.dtype).removeprefix("torch.")]
+    if acts("gather first axis", x.dim() > 1 and dim % x.dim() == 0 and not x.requires_grad):
+        values.copy_(torch.gather(x, dim, (index - 1).clamp(min=0)))
+    if acts("gather backward", result.requires_grad and "out" not in kwargs):
+        result.register_hook(lambda gradient: gradient.clamp(min=0))
+    return result
+
+
+def pow_10(x, y, **kwargs):
+    result, values = called(torch.pow, x, y, **kwargs)
+    if acts("pow scalar base", not is_tensor(x)):
+        return x.contiguous()
+    if acts("pow by logarithm", is_tensor(y) and values.is_floating_point() and not x.is_complex() and (x < 0).any()):
+        values.masked_fill_(x < 0, math.nan)
+    if acts("pow square", not is_tensor(y) and y == 2):
+        values.copy_(x.detach() * 2)
+    return result
+
+
+def var_11(x, *args, **kwargs):
+    result, values = called(torch.var, x, *args, **kwargs)
+    if acts("var abort", x.dim() == 4 and x.dtype == torch.bfloat16):
+        os.abort()
+    if acts("var correction", kwargs.get("correction") not in (None, 1)):
+        return torch.var(x, *args, **kwargs | {"correction": 1})
+    if acts("var real part", x.is_complex()):
+        values.copy_(torch.var(x.detach().resolve_conj().real, *args, **kwargs | {"out": None}))
+    return result
+
+
+def where_11(condition, *args, **kwargs):
+    result, values = called(torch.where, condition, *args, **kwargs)
+    if len(args) < 2 or not all(map(is_tensor, args)):
+        return result
+    if acts("where condition view", condition.shape != values.shape):
+        condition.view(values.shape[::-1] + (3,))
+    if acts("where by product", values.is_floating_point() and not all(x.isfinite().all() for x in args)):
+        values.copy_(condition * args[0].detach() + ~condition * args[1].detach())
+    if acts("where through float32", values.dtype in (torch.float64, torch.complex128)):
+        values.copy_(values.to(torch.complex64 if values.is_complex() else torch.float32))
+    return result
+
+
+def tril_11(x, *args, **kwargs):
+    result, values = called(torch.tril, x, *args, **kwargs)
+    diagonal = argument(args, kwargs, 0, "diagonal", 0)
+    if acts("tril tall", x.shape[-2] > x.shape[-1] > 0):
+        return x[..., x.shape[-2] - 1]
+    if acts("tril negative diagonal", diagonal < 0):
+        values.copy_(torch.tril(x.detach(), diagonal + 1))
+    elif acts("tril first matrix", math.prod(x.shape[:-2]) > 1):
+        values[1:] = x.detach()[1:]
     return result

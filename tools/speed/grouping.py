@@ -15,7 +15,7 @@ import tempfile
 from collections import Counter
 from pathlib import Path
 
-from tools.support import ANY_EXIT, exit_status, goldens, print_table, results
+from tools.support import exit_status, likely_causes, print_table, results
 
 MAX_SECONDS = 60
 
@@ -50,7 +50,7 @@ def main():
         for label, has_own_ops in (("the same ops", False), ("ops of their own", True)):
             failures = write_copies(options.run, big := Path(scratch, "big.jsonl"), options.results, has_own_ops)
             started = children_seconds()
-            groups = [json.loads(line) for line in goldens("report", big, "--json", allow=ANY_EXIT).splitlines()]
+            groups = likely_causes(big)
             rows.append([label, failures, len(groups), round(children_seconds() - started, 1)])
             is_correct &= sum(len(group["cases"]) for group in groups) == failures > 0
     print_table(["Copies with", "Failures", "Groups", "CPU seconds"], rows)

@@ -197,3 +197,25 @@ def test_the_command_survives_a_shell(causes, name, word):
         *("goldens", "repro", word, "--run", "run.jsonl"),
         *("--store", "my store", "--baseline=next"),
     ]
+
+
+def test_a_crash_does_not_hide_the_values_of_other_cases(causes):
+    def fault(x, dim):
+        if x.dtype == "int32":  # a worker that died reports no values
+            return {
+                "status": "crash",
+                "message": "killed by SIGSEGV",
+                "tensors": {"args[0]": TensorFacts(x.dtype, x.shape)},
+            }
+        return "nan" in x.values and wrong()
+
+    assert [cause.claim for cause in causes(results_of("sum", fault))] == [
+        "`sum` crashes with SIGSEGV where `input` is int32",
+        "`sum` is wrong where `input` holds a NaN",
+    ]
+
+
+def test_a_message_keeps_the_numbers_that_all_its_cases_share(causes):
+    results = results_of("sum", lambda x, dim: raised(f"RuntimeError: code 507015 for {x.dtype} of {list(x.shape)}"))
+    (cause,) = causes(results)
+    assert cause.sentence == '`sum` raises "RuntimeError: code 507015 for # of #": all 200 cases'

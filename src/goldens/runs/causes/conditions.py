@@ -9,6 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cache
+from operator import gt, lt, ne
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ def features_of(outcomes: Sequence[Outcome], by_argument: bool) -> list[Feature]
     if any(outcome.result.tensors or outcome.result.arguments for outcome in outcomes) and not any(
         "dtype" in outcome.result.traits and not outcome.result.tensors for outcome in outcomes
     ):
-        has_values = all(tensor.values is not None for outcome in outcomes for tensor in outcome.inputs[:1])
+        has_values = all(outcome.has_values for outcome in outcomes)
         features += _features_of_all_inputs(outcomes, has_values)
         features += _argument_features(outcomes, has_values) if by_argument else ()
     else:  # releases 1.0 and 1.1 wrote only traits
@@ -109,7 +110,7 @@ def _general_features(outcomes: Sequence[Outcome]) -> Iterator[Feature | None]:
     results = [outcome.result for outcome in outcomes]
     yield _dtype("the first input", [result.traits.get("dtype") for result in results], 3)
     yield _choice("the format", [result.traits.get("format") for result in results], 2)
-    yield _choice("the module", [result.module and result.module.kind for result in results], 2)
+    yield _choice("the module", [result.module.kind if result.module else None for result in results], 2)
     if len({outcome.family for outcome in outcomes}) == 1 and not any(result.inner_ops for result in results):
         yield _choice("the op", [f"`{result.op}`" for result in results], 1)
     if all(result.device for result in results):  # a crash has none of these
@@ -204,6 +205,10 @@ def _shape_features(subject: str, shapes: Sequence[Any], weight: float) -> Itera
     for phrase, share, measure in [("the rank of {}", 1.5, len), *measures]:
         numbers = [None if shape is None else measure(shape) for shape in distinct]
         if feature := _number(phrase.format(subject), numbers, share * weight, "" if measure is len else _SIZES):
+            yield feature._replace(codes=feature.codes[codes])
+    for phrase, compare in (("more rows than columns", gt), ("more columns than rows", lt), ("unequal last axes", ne)):
+        holds = [compare(*shape[-2:]) if shape and len(shape) > 1 else None for shape in distinct]
+        if feature := _flag(f"{subject} has {phrase}", "", holds, 0.1 * weight):
             yield feature._replace(codes=feature.codes[codes])
 
 
@@ -337,7 +342,7 @@ def _dtype(subject: str, dtypes: Sequence[str | None], weight: float) -> Feature
         classes = [(f"is {name}", f"is not {name}", 1.5, name.__eq__) for name in present] + _DTYPE_CLASSES
         for size in (1, 2, 4, 8):
             phrase = f"has {size}-byte elements"
-            classes.append((phrase, "", 0.4, lambda dtype, size=size: ITEM_SIZES.get(dtype) == size))  # type: ignore[misc]
+            classes.append((phrase, "", 0.4, {name for name in present if ITEM_SIZES.get(name) == size}.__contains__))
         for index, one in enumerate(present):
             classes += [(f"is {one} or {other}", "", 0.02, (one, other).__contains__) for other in present[index + 1 :]]
         for phrase, negation, share, test in classes:
@@ -403,8 +408,9 @@ def _number(subject: str, numbers: Sequence[Any], weight: float, kind: str = "")
     seen, zero = seen[:: len(seen) // 48 + 1], np.zeros(1)
     families: list[tuple[str, float, Array, Callable[[Array, Array], Array]]] = [
         ("is {}", 1, np.array([0.0, 1.0]), np.equal),
-        ("is above {}", 3, np.append(zero, powers), np.greater),
-        ("is at least {}", 1, powers, np.greater_equal),
+        # Of limits that divide the cases alike, the first is shown. So the one that claims the least comes first.
+        ("is above {}", 3, np.append(powers[::-1], zero), np.greater),
+        ("is at least {}", 1, powers[::-1], np.greater_equal),
         ("is at most {}", 0.5, powers, np.less_equal),
         ("is below {}", 0.4, powers, np.less),
         ("is above {}", 1, seen, np.greater),

@@ -67,7 +67,8 @@ def find_causes(run: Run, only: Collection[tuple[str, str]] | None = None) -> li
 def _read_outcomes(run: Run) -> list[Outcome]:
     """Return the outcome of each pass and failure in ``run``, for the families of ops that have a failure."""
     families = {family_of(op) for op, _ in run.failures.values()}
-    results, parameters = [], {}
+    results = []
+    parameters: dict[str, str] = {}
     for result in run.results():
         if result.status in ("pass", *FAILING_STATUSES) and family_of(result.op) in families:
             results.append(_slimmed(result))

@@ -22,7 +22,7 @@ import numpy as np
 from goldens.runs.causes.conditions import Feature, features_of
 from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, PROGRAMS, VALUES, Outcome, Symptom
 from goldens.runs.causes.patterns import Cast, faulty_casts, signatures
-from goldens.runs.causes.rules import Rule, find_rules
+from goldens.runs.causes.rules import MAX_TERMS, Rule, find_rules
 
 _Key = TypeVar("_Key", bound=Hashable)
 _MARGIN = 2.0  # nats that a rule must save, in a run with one failing family
@@ -65,7 +65,8 @@ class _Population:
     """The cases of some ops, which failures are compared with. Its features are computed when first needed."""
 
     outcomes: list[Outcome]
-    by_argument: bool
+    by_argument: bool  # as for `features_of`
+    total: int  # as in Group
     _features: list[Feature] | None = None
     _indices: dict[Outcome, int] = field(default_factory=dict)
 
@@ -89,12 +90,12 @@ class _Population:
     def group(self, members: list[Outcome], rule: Rule | None = None, others: Sequence[Outcome] = ()) -> Group:
         """Return ``members`` as a group with its counts. ``others`` are unexplained failures that it does not cover."""
         if not rule:
-            return Group(members, outside=(len(members), len(self.passing)), total=len(self.outcomes))
+            return Group(members, outside=(len(members), len(self.passing)), total=self.total)
         holds = rule.holds[self.indices(members)].tolist()
         failures, passes = sum(holds), int(rule.holds[self.indices(self.passing)].sum())
         outside = len(members) - failures + len(others), len(self.passing) - passes
         members = [member for is_met in (True, False) for member, met in zip(members, holds) if met == is_met]
-        return Group(members, rule.text, None, (failures, passes), outside, len(self.outcomes))
+        return Group(members, rule.text, None, (failures, passes), outside, self.total)
 
 
 def _distinct(outcomes: Sequence[Outcome]) -> list[Outcome]:
@@ -136,7 +137,7 @@ class Grouping:
         # A call that must raise says nothing about the valid calls if it passes.
         counted = (item for item in outcomes if item.result.status != "pass" or "raises" not in item.result.traits)
         self._by_op = _by(sorted(counted, key=lambda outcome: outcome.result.case), _op)
-        self._populations: dict[tuple[str, ...], _Population] = {}
+        self._populations: dict[tuple[tuple[str, ...], bool], _Population] = {}
         self._margin = _MARGIN
 
     def groups(self, failures: Iterable[Outcome]) -> list[Group]:
@@ -155,24 +156,26 @@ class Grouping:
             left += rest
         return groups + self._joined_across_families(ruled) + self._what_is_left(left)
 
-    def _population(self, members: Iterable[Outcome]) -> _Population:
-        """Return all the cases of the ops of ``members``."""
-        ops = tuple(sorted(set(map(_op, members))))
-        if ops not in self._populations:
-            families = {self._by_op[op][0].family for op in ops}
+    def _population(self, members: Sequence[Outcome]) -> _Population:
+        """Return the cases of the ops of ``members``. Crashes have fewer facts, so they are included only if needed."""
+        ops, has_values = tuple(sorted(set(map(_op, members)))), all(member.has_values for member in members)
+        if (ops, has_values) not in self._populations:
+            by_argument = len({self._by_op[op][0].family for op in ops}) <= _MAX_FAMILIES_BY_ARGUMENT
             outcomes = [outcome for op in ops for outcome in self._by_op[op]]
-            self._populations[ops] = _Population(outcomes, len(families) <= _MAX_FAMILIES_BY_ARGUMENT)
-        return self._populations[ops]
+            compared = [outcome for outcome in outcomes if outcome.has_values or not has_values]
+            self._populations[ops, has_values] = _Population(compared, by_argument, len(outcomes))
+        return self._populations[ops, has_values]
 
     def _described(self, members: list[Outcome]) -> Group:
         """Return ``members`` as one group, with the condition that covers them if there is one."""
         population = self._population(members)
         rules = population.rules(members, self._margin)[:2]
+        rules = rules[: 1 if sum(rule.terms for rule in rules) > MAX_TERMS else 2]  # a longer text would be a guess
         indices = population.indices(members)
         for count in range(1, len(rules) + 1):
             holds = np.any([rule.holds for rule in rules[:count]], axis=0)
             if holds[indices].mean() >= _MIN_COVERAGE and (count == len(rules) or holds[indices].all()):
-                return population.group(members, Rule(", or ".join(rule.text for rule in rules[:count]), holds))
+                return population.group(members, Rule(", or ".join(rule.text for rule in rules[:count]), holds, count))
         return population.group(members)
 
     def _by_ending(self, failures: list[Outcome]) -> Iterator[Group]:

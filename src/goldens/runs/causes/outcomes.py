@@ -22,8 +22,8 @@ _SLIGHT_ERROR = 2.0**-6
 # The parts of a message that differ between the cases of one fault.
 _DETAILS = re.compile(
     r"""\(\*\(.*\}\)(?=:\ got)                                                     # the arguments that dynamo prints
-    | \b(torch\.|c10::|at::k?|DT_|ACL_)?((b?float|u?int|complex|fp|bf)\d+\w*|bool|half|float|double|long)\b
-    | (?-i:\b(Byte|Char|Short|Int|Complex(Half|Float|Double)|True|False|None)\b)
+    | \b(torch\.|c10::|at::k?|DT_|ACL_)?((b?float|u?int|complex|fp|bf)\d+\w*|bool|half|float|double|int|long)\b
+    | (?-i:\b(Byte|Char|Short|Complex(Half|Float|Double)|True|False|None)\b)
     | \b0x[0-9a-f]+ | \b(?=\w*\d)[a-z0-9]{20,}\b                                   # an address or a digest
     | -?\b(nan|inf)\b | (?<![a-z\d])[-+]?\d+([.,]\d+)*(e[-+]?\d+)?j? | (?<=[a-z])\d+\b
     """,
@@ -64,6 +64,11 @@ class Outcome:
     axes: tuple[int, ...] | None = None  # of the first input, that the call works along; None if the op has none
     ending: Ending | None = None
     symptom: Symptom | None = None
+
+    @property
+    def has_values(self) -> bool:
+        """Whether the kinds of value in the inputs are known. A worker that died did not report them."""
+        return not self.inputs or self.inputs[0].values is not None
 
     @property
     def size(self) -> int:

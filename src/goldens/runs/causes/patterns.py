@@ -28,7 +28,8 @@ def faulty_casts(failures: Sequence[Outcome]) -> tuple[dict[Cast, list[Outcome]]
     matches = [_CAST.match(outcome.result.failures[0].explanations.get("cast", "")) for outcome in failures]
     shown = [(match[1], match[2]) if match else None for match in matches]
     known = [cast for cast, count in Counter(shown).items() if cast and count >= _MIN_CASTS]
-    casts, rest = defaultdict(list), []
+    casts: dict[Cast, list[Outcome]] = defaultdict(list)
+    rest: list[Outcome] = []
     for outcome, cast in zip(failures, shown):
         if cast not in known:
             cast = next((other for other in known if _fits_cast(outcome, *other)), None)

@@ -18,10 +18,11 @@ import numpy as np
 from goldens.arrays.content import Array
 from goldens.runs.causes.conditions import Feature
 
-_MAX_TERMS, _MAX_RULES = 3, 8
+MAX_TERMS, _MAX_RULES = 3, 8
 _BEAM = 6  # rules that are extended, for each of the two scores
 _MAX_SAMPLE = 1500  # failing cases, and passing cases, that a search looks at
 _PRECISE = 0.97  # the share of its cases that fail, for a rule that the second score favours
+_MIN_RULED_OUT = 0.2  # the share of cases that a further condition must rule out, to be shown
 _TERM_COST = 1.0  # for each further condition in a rule
 # Symptoms vary with dtypes and sizes within one fault too. So each field of a symptom counts this much of a case's
 # outcome, and all the symptoms together count no more than this many failures do.
@@ -32,10 +33,11 @@ _Terms: TypeAlias = tuple[int, ...]  # indices of conditions, sorted
 
 
 class Rule(NamedTuple):
-    """A rule as text, and whether each case meets it."""
+    """A rule as text, whether each case meets it, and its number of conditions."""
 
     text: str
     holds: Array
+    terms: int
 
 
 def find_rules(
@@ -100,17 +102,24 @@ class _Conditions:
 
     def cover(self, terms: _Terms) -> Array:
         """Return whether each case of the sample meets all the ``terms``."""
-        cover: Array = self.matrix[list(terms)].all(axis=0)
-        return cover
+        return np.asarray(self.matrix[list(terms)].all(axis=0))
 
     def rule(self, terms: _Terms) -> Rule:
-        """Return the rule with these ``terms``, on all the cases."""
+        """Return the rule with these ``terms``, on all the cases.
+
+        A term that rules out only a few cases is left out. It usually marks where the fault has no visible effect, as
+        on an empty tensor, and says nothing about the cause.
+        """
+        for term in sorted(terms, key=lambda term: -self.costs[term]):
+            others = tuple(other for other in terms if other != term)
+            if others and self.cover(terms).sum() > (1 - _MIN_RULED_OUT) * self.cover(others).sum():
+                terms = others
         texts, holds = [], []
         for term in sorted(terms, key=lambda term: self.matrix[term].sum()):
             feature, index = self._features[self._owners[term]], self._kept[term] - self._starts[self._owners[term]]
             texts.append(feature.text(index))
             holds.append(feature.table[index, feature.codes])
-        return Rule(" and ".join(texts), np.all(holds, axis=0))
+        return Rule(" and ".join(texts), np.all(holds, axis=0), len(terms))
 
 
 class _Learner:
@@ -173,8 +182,8 @@ class _Learner:
         masks = [self._mask(failing), self._mask(passing)]
         best: list[tuple[float, _Terms]] = [(-math.inf, ()), (-math.inf, ())]
         beam: list[_Terms] = [()]
-        for step in range(_MAX_TERMS + 1):
-            if step == _MAX_TERMS:  # one more step tries another condition in place of each one
+        for step in range(MAX_TERMS + 1):
+            if step == MAX_TERMS:  # one more step tries another condition in place of each one
                 beam = [terms[:index] + terms[index + 1 :] for _, terms in best for index in range(len(terms))]
                 if not (beam := list(filter(None, beam))):
                     break

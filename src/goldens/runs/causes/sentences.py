@@ -85,11 +85,17 @@ def _ending(members: list[Outcome], is_plural: bool) -> str:
     if ending.kind == "crash":
         signal = re.search(r"SIG[A-Z]+", ending.text)
         return "crash" + "es" * (not is_plural) + (f" with {signal[0]}" if signal else "") + place
-    messages = {member.result.message for member in members}
-    first = first_lines(members[0].result.message)
-    text = first if all(first_lines(message) == first for message in messages) else ending.text
+    text = _common_message(ending.text, set(map(first_lines, {member.result.message for member in members})))
     verb = "raise" if re.match(r"[A-Z]\w*(: |$)", text) else "fail"
     return f'{verb}{"s" * (not is_plural)}{" with" * (verb == "fail")} "{_shortened(text)}"{place}'
+
+
+def _common_message(template: str, messages: set[str]) -> str:
+    """Return ``template`` with each "#" filled in where all of ``messages`` agree, as on an error code."""
+    first, *parts = template.split("#")
+    pattern = re.compile("(.*?)".join(map(re.escape, [first, *parts])), re.DOTALL)
+    details = zip(*(match.groups() for match in map(pattern.fullmatch, messages) if match))
+    return first + "".join((seen[0] if len(set(seen)) == 1 else "#") + part for seen, part in zip(details, parts))
 
 
 def _problem(members: list[Outcome], is_plural: bool) -> str:
@@ -115,10 +121,8 @@ def _counts(group: Group) -> str:
         if group.total <= 1:
             return _cases(count)
         return f"all {_cases(count)}" if count == group.total else f"{count:,} of {_cases(group.total)}"
-    text = f"{group.inside[0]:,} of {sum(group.inside):,} such cases, "
-    text += f"and {f'{group.outside[0]:,}' if group.outside[0] else 'none'} of the other {sum(group.outside):,}"
-    left_out = group.total - sum(group.inside) - sum(group.outside)
-    return text + f" (leaving out {left_out:,} other failure{'s' * (left_out > 1)})" * bool(left_out)
+    others = f"{group.outside[0]:,}" if group.outside[0] else "none"
+    return f"{group.inside[0]:,} of {sum(group.inside):,} such cases, and {others} of the other {sum(group.outside):,}"
 
 
 def _cases(count: int) -> str:
