@@ -10,6 +10,7 @@ import os
 import re
 from contextlib import suppress
 
+import ml_dtypes  # noqa: F401  (else each worker imports it for its first failure or bfloat16 case)
 import psutil
 import torch
 
@@ -22,8 +23,13 @@ from goldens.model.device_names import BUILT_IN_DEVICES
 from goldens.model.tasks import Setup
 
 _RECORDING_MODULES = ("goldens.execution.record.recorder", "goldens.execution.record.dry_run")
-# What the first compilation in a process imports. Some releases of torch lack some of these.
-_DYNAMO_MODULES = ("torch.distributed.tensor.experimental", "sympy.tensor.tensor", "torch._dynamo.repro.after_dynamo")
+# What the first compilations in a process import. Some releases of torch lack some of these.
+_DYNAMO_MODULES = (
+    "torch.distributed.tensor.experimental",
+    "torch._dynamo.repro.after_dynamo",
+    "sympy.tensor.tensor",
+    "sympy.physics.units",
+)
 _CPU_BACKENDS = ("inductor", "eager", "aot_eager", "aot_eager_decomp_partition")  # torch's own, which need no card
 # The variables that dynamo and inductor may read while they are imported.
 _COMPILER_VARIABLES = re.compile(r"(?!.*_(DIR|AUTOLOAD)$)(.*(TORCH|INDUCTOR|DYNAMO|AOT_).*|CXX|ATEN_.*)")

@@ -131,15 +131,25 @@ def redirect_graph_caches(folder: str) -> None:
     The output of the C++ or Triton compiler is cached by its source text, so that cache is safe to keep.
     """
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-    from torch._inductor.codecache import FxGraphCache, FxGraphCachePickler
+    from torch._inductor.codecache import FxGraphCache
 
     for graph_cache in (FxGraphCache, AOTAutogradCache):
         cache_folder = os.path.join(folder, graph_cache.__name__)
         # This raises if a torch release has removed ``_get_tmp_dir``.
         mock.patch.object(graph_cache, "_get_tmp_dir", staticmethod(partial(str, cache_folder))).start()
     torch._inductor.config.fx_graph_remote_cache = False
-    # These lines only describe a cache key for a log, and they take a tenth of the time of a small compilation.
+
+
+def skip_work_for_logs() -> None:
+    """Turn off two steps of each compilation whose results only go to a log. They take a fifth of a small one.
+
+    One describes the key of the graph cache. The other times the guards, after it fills 32 MB to empty the CPU's cache.
+    """
+    from torch._dynamo import guards
+    from torch._inductor.codecache import FxGraphCachePickler
+
     mock.patch.object(FxGraphCachePickler, "debug_lines", staticmethod(lambda details: []), create=True).start()
+    mock.patch.object(guards, "profile_guard_manager", lambda *arguments: 0.0, create=True).start()
 
 
 def forget_cached_tables() -> None:

@@ -12,7 +12,7 @@ import torch
 from goldens.compare.raising import exception_chain
 from goldens.errors import describe_exception
 from goldens.execution.base import environment
-from goldens.execution.base.compiling import Compiled, redirect_graph_caches
+from goldens.execution.base.compiling import Compiled, redirect_graph_caches, skip_work_for_logs
 from goldens.execution.devices.base import Device
 
 _MISSING_SOFTWARE = re.compile(
@@ -31,6 +31,7 @@ def compiler_problem(device: Device, backend: str, scratch: str, is_tested: bool
     try:
         environment.disable_kernel_substitution()
         redirect_graph_caches(os.path.join(scratch, f"graphs-{os.getpid()}"))
+        skip_work_for_logs()
         device.load_compiler(backend)
         if is_tested:
             return ""
