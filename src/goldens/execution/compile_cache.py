@@ -14,13 +14,11 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
-from unittest import mock
 
 import torch
 
+from goldens.execution.base import cpp_builds
 from goldens.execution.devices.base import host_environment
 from goldens.store import cache_folders, fingerprints
 
@@ -62,34 +60,9 @@ def set_up(root: str) -> None:
     _headers_folder = os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], "precompiled_headers")
 
 
-@functools.cache
 def protect_cpp_builds() -> None:
-    """Make inductor's C++ builds safe to keep. Call this after ``set_up``. Further calls do nothing.
-
-    A compiler that is killed leaves half a file, which inductor would load in every later run. So each file is built
-    under another name, and then renamed. Precompiled headers move into the cache, from a folder in /tmp that has no
-    limit and that any user could have made.
-    """
-    from torch._inductor import codecache, cpp_builder
-
-    cpp_builder.CppBuilder.build = _renaming_when_done(cpp_builder.CppBuilder.build)  # type: ignore[assignment, method-assign]
-    vars(codecache).update(_HEADER_DIR=_headers_folder, _HEADER_LOCK_DIR=os.path.join(_headers_folder, "locks"))
-
-
-def _renaming_when_done(build: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """Return a version of ``CppBuilder.build`` whose output file appears only when it is complete."""
-
-    def build_and_rename(builder: Any) -> Any:
-        target = builder.get_target_file_path()
-        unfinished = f"{target}.{os.getpid()}.part"
-        command = builder.get_command_line().replace(f"-o {target}", f"-o {unfinished}")
-        with mock.patch.object(builder, "get_command_line", lambda: command):
-            result = build(builder)
-        if unfinished in command:
-            os.replace(unfinished, target)
-        return result
-
-    return build_and_rename
+    """Make inductor's C++ builds safe to keep in the cache. Call this after ``set_up``. Further calls do nothing."""
+    cpp_builds.protect(_headers_folder)
 
 
 @functools.cache

@@ -13,8 +13,8 @@ INCIDENT = Incident("crash", "", ["a"], 1, "the worker died")
 class FakeSlot:
     """Answers each task with its op. It first raises ``errors``, one for each batch."""
 
-    def __init__(self, setup, errors):
-        self.card, self._errors = setup.card, errors
+    def __init__(self, card, errors):
+        self.card, self._errors = card, errors
         self.starts, self.ran, self.is_aborted, self.is_finished = 0, [], False, False
 
     def start(self):
@@ -48,8 +48,8 @@ def slots(monkeypatch, errors):
     """Every slot that has been made, in order."""
     made = []
 
-    def make(setup, timeout, scratch):
-        made.append(FakeSlot(setup, errors))
+    def make(server, timeout, card):
+        made.append(FakeSlot(card, errors))
         return made[-1]
 
     monkeypatch.setattr("goldens.workers.pool.LocalSlot", make)

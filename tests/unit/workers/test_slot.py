@@ -5,7 +5,7 @@ import pytest
 from goldens.errors import GoldensError
 from goldens.model.case import NO_NPU_OPTIONS, CaseData
 from goldens.model.results import Incident, Result
-from goldens.model.tasks import Blob, Calling, Died, Ready, Replayed, ReplayTask, Setup, Source
+from goldens.model.tasks import Blob, Calling, Died, Ready, Replayed, ReplayTask, Source
 from goldens.workers.slot import Batch, Done, LocalSlot
 
 CRASH = Died("crash", "the worker died of SIGSEGV", "")
@@ -49,22 +49,30 @@ class FakeWorker:
     kill = stop
 
 
-@pytest.fixture
-def workers(monkeypatch):
-    """Every worker that has been started, in order."""
-    started = []
+class FakeServer:
+    """Makes fake workers. ``workers`` lists every one that has been started, in order."""
 
-    def start(setup, scratch):
-        started.append(FakeWorker())
-        return started[-1]
+    def __init__(self):
+        self.workers = []
 
-    monkeypatch.setattr("goldens.workers.slot.Worker", start)
-    return started
+    def new_worker(self, card):
+        self.workers.append(FakeWorker())
+        return self.workers[-1]
 
 
 @pytest.fixture
-def slot(workers):
-    return LocalSlot(Setup(), 30, "")
+def server():
+    return FakeServer()
+
+
+@pytest.fixture
+def workers(server):
+    return server.workers
+
+
+@pytest.fixture
+def slot(server):
+    return LocalSlot(server, 30)
 
 
 def task(name, code=None):
