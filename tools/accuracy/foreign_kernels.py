@@ -3,8 +3,8 @@
 It replays realistic cases, and judges them by the rules of goldens, by `assert_close` and by Ascend's
 `assertRtolEqual`. It exits 1 if any of torch's scalar kernels or more than 30 of JAX's are rejected. It also exits 1 if
 a golden is uninformative or fails its own recording, or if a failure names a precision profile that does not make it
-pass. OpenVINO's cast to bfloat16 has a real bug. At least 54 cases must fail by it, `report` must give them one cause,
-and at most 10 of them may name a profile.
+pass. OpenVINO's cast to bfloat16 has a real bug. `report` must give it as one cause, of at least 56 cases. That must
+be every bfloat16 failure but those that name `fast_math`. At most 10 bfloat16 failures may name a profile.
 
 Run it as `python -m tools.accuracy.foreign_kernels`. It needs `pip install jax==0.10.2 onnx onnxruntime
 openvino==2026.5.1`.
@@ -22,8 +22,8 @@ from pathlib import Path
 from tools.support import GOLDENS, ROOT, SCALAR_KERNELS, goldens, likely_causes, listed, print_table, replay
 
 FOREIGN = ROOT / "tests" / "inputs" / "foreign"
-MAX_REJECTED = {"scalar": 0, "jax": 30, "openvino": 65}
-MIN_FAULTY_CASTS, MAX_MISLEADING_PROFILES = 54, 10  # among OpenVINO's bfloat16 cases
+MAX_REJECTED = {"scalar": 0, "jax": 30, "openvino": 67}
+MIN_FAULTY_CASTS, MAX_MISLEADING_PROFILES = 56, 10  # among OpenVINO's bfloat16 cases
 MAX_ERRORS = {"jax": 6, "old": 4}  # for kernels that a library lacks, such as JAX's float16 attention
 LIBRARIES = ("scalar", "jax", "onnx", "openvino", "inductor")
 # The default (rtol, atol) of torch.testing.assert_close.
@@ -102,8 +102,9 @@ def shows_faulty_cast(failures, causes):
     named = sum("profile" in result for result in in_bfloat16)
     print(f"  of {len(in_bfloat16)} failures in bfloat16, {blamed} blame the cast and {named} name a profile")
     print(f"  the largest cause: {causes[0]['cause']}")
-    is_one_group = set(causes[0]["cases"]) == {result["case"] for result in in_bfloat16}
-    return is_one_group and len(in_bfloat16) >= MIN_FAULTY_CASTS and named <= MAX_MISLEADING_PROFILES
+    of_the_cast = {result["case"] for result in in_bfloat16 if result.get("profile") != "fast_math"}
+    is_one_group = set(causes[0]["cases"]) == of_the_cast
+    return is_one_group and len(of_the_cast) >= MIN_FAULTY_CASTS and named <= MAX_MISLEADING_PROFILES
 
 
 def main():

@@ -23,8 +23,8 @@ _NOT_THE_USERS = re.compile(
     """,
     re.VERBOSE,
 )
-# How faulthandler prints the stack of the thread that crashed. With --timeout there is no such stack.
-_CRASH_STACK = re.compile(r"^(?:Current thread|Stack) .*most recent call first\):\n((?:  File .*\n?)+)", re.MULTILINE)
+# How faulthandler prints the stack of each thread. With --timeout there is no such stack.
+_CRASH_STACK = re.compile(r"^(Current thread|Thread|Stack) .*most recent call first\):\n((?:  File .*\n?)+)", re.M)
 _CRASH_FRAME = re.compile(r'  File "(.*)", line (\d{1,9}) in (.*)')
 
 
@@ -38,7 +38,9 @@ def frames_of(result: Result) -> tuple[str, ...]:
     """Return where the user's code raised or crashed in ``result``, innermost first. A crash's log has its stack."""
     if (result.excused or result.status) != "crash" or not (stacks := _CRASH_STACK.findall(result.log)):
         return result.frames
-    return own_frames((path, int(line), function) for path, line, function in _CRASH_FRAME.findall(stacks[-1]))
+    # If a native library's own thread crashed, no thread is current. The main thread, which called it, is printed last.
+    stack = next((text for heading, text in reversed(stacks) if heading != "Thread"), stacks[-1][1])
+    return own_frames((path, int(line), function) for path, line, function in _CRASH_FRAME.findall(stack))
 
 
 def is_other_frame(line: str) -> bool:

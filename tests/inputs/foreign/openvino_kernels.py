@@ -73,7 +73,8 @@ def compiled(function, tensors):
         warnings.simplefilter("ignore")
         trace = torch.jit.trace(Call().eval(), tensors, check_trace=False)
         model = ov.convert_model(trace, example_input=tensors, input=[list(tensor.shape) for tensor in tensors])
-    settings = {"INFERENCE_PRECISION_HINT": _TYPES[tensors[0].dtype], "INFERENCE_NUM_THREADS": 1}
+    # AVX2 has no half-precision arithmetic. On a newer CPU, the plugin would choose it in spite of the limit, and fail.
+    settings = {"INFERENCE_PRECISION_HINT": ov.Type.f32, "INFERENCE_NUM_THREADS": 1}
     return _CORE.compile_model(model, "CPU", settings)
 
 

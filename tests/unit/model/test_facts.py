@@ -119,10 +119,11 @@ def test_only_the_users_frames_are_kept_and_the_home_folder_is_hidden(monkeypatc
     )
 
 
-def test_the_place_of_a_crash_comes_from_its_log():
+@pytest.mark.parametrize("heading", ["Current thread", "Thread"])
+def test_the_place_of_a_crash_comes_from_its_log(heading):
     log = (
         'Thread 0x1 (most recent call first):\n  File "/k/other.py", line 1 in wait\n\n'
-        'Current thread 0x2 (most recent call first):\n  File "/k/tiles.py", line 43 in launch\n'
+        f'{heading} 0x2 (most recent call first):\n  File "/k/tiles.py", line 43 in launch\n'
         '  File "/src/goldens/execution/calling/calls.py", line 6 in invoke\n'
     )
     assert frames_of(Result("s/c", "a", "eager", "crash", log=log)) == ("/k/tiles.py:43 in launch",)

@@ -79,7 +79,7 @@ class Feature(NamedTuple):
 
     codes: Array  # for each case, the index of its value among the distinct values
     table: Array  # [condition, distinct value]: whether the condition holds
-    weights: Array  # of the conditions; they add up to the weight of the feature
+    weights: Array  # of the conditions
     text: Callable[[int], str]  # of a condition, by its index
 
 
@@ -285,7 +285,7 @@ def _feature(codes: Array, table: Array, weights: Array, text: Callable[[int], s
     kept = np.flatnonzero(table.any(axis=1) & ~table.all(axis=1))
     if not kept.size:
         return None
-    return Feature(codes, table[kept], weight * weights[kept] / weights[kept].sum(), lambda index: text(kept[index]))
+    return Feature(codes, table[kept], weight * weights[kept] / weights.sum(), lambda index: text(kept[index]))
 
 
 def _tested(

@@ -8,7 +8,7 @@ from goldens.model.ops import is_program
 from goldens.runs.causes.grouping import Group
 from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, VALUES, Outcome, first_lines
 
-_MAX_MESSAGE = 120  # characters
+_MAX_MESSAGE = 160  # characters
 _MIN_PRECISION = 1 / 3  # a condition under which fewer of the cases fail does not explain them
 _ENDINGS = {
     "timeout": ("times out", "time out"),
@@ -111,7 +111,9 @@ def _problem(members: list[Outcome], is_plural: bool) -> str:
 
 
 def _shortened(text: str) -> str:
-    return text if len(text) <= _MAX_MESSAGE else text[:_MAX_MESSAGE] + " ..."
+    """Return ``text``, without its middle if it is long. A library's message often starts with its own call stack."""
+    half = _MAX_MESSAGE // 2
+    return text if len(text) <= _MAX_MESSAGE + 5 else f"{text[:half]} ... {text[-half:]}"
 
 
 def _counts(group: Group) -> str:
