@@ -89,13 +89,17 @@ def format_counts(counts: dict[str, int]) -> str:
 
 
 def causes_heading(causes: Sequence[Cause], kind: str = "", since: str = "") -> str:
-    """Return a line such as "129 new failures since RUN: 12 likely causes". ``kind`` is the word before "failures"."""
-    count = sum(len(cause.results) for cause in causes)
-    unexplained = [cause for cause in causes if not cause.is_explained]
-    failures, known = f"{count:,} {kind}{' ' * bool(kind)}failure{'s' * (count != 1)}", len(causes) - len(unexplained)
-    parts = [f"{known:,} likely cause{'s' * (known > 1)}"] * bool(known)
-    parts += [f"{sum(len(cause.results) for cause in unexplained):,} unexplained"] * bool(unexplained)
-    return f"{failures}{f' since {since}' * bool(since)}: {', and '.join(parts)}"
+    """Return a line such as "129 new failures: 12 likely causes".
+
+    ``kind`` is the word before "failures", and ``since`` names the run in which they began.
+    """
+    count, known = sum(len(cause.results) for cause in causes), sum(cause.is_explained for cause in causes)
+    unexplained = sum(len(cause.results) for cause in causes if not cause.is_explained)
+    failures = f"{count:,} {kind}{' ' * bool(kind)}failure{'s' * (count != 1)}" + f" in {since}" * bool(since)
+    if not known:
+        return f"{failures}: no likely cause was found"
+    rest = f"; {unexplained:,} of the failures {'are' if unexplained > 1 else 'is'} unexplained" * bool(unexplained)
+    return f"{failures}: {known:,} likely cause{'s' * (known > 1)}{rest}"
 
 
 def cause_details(cause: Cause) -> str:

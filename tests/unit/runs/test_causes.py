@@ -219,3 +219,12 @@ def test_a_message_keeps_the_numbers_that_all_its_cases_share(causes):
     results = results_of("sum", lambda x, dim: raised(f"RuntimeError: code 507015 for {x.dtype} of {list(x.shape)}"))
     (cause,) = causes(results)
     assert cause.sentence == '`sum` raises "RuntimeError: code 507015 for # of #": all 200 cases'
+
+
+def test_like_conditions_of_three_ops_stay_apart(causes):
+    results = {}
+    for op in ("sum", "mm", "exp"):
+        results |= results_of(op, lambda x, dim: x.layout and wrong(), 60)
+    assert [cause.claim.partition(" ")[2] for cause in causes(results)] == [
+        "is wrong where `input` is not contiguous"
+    ] * 3

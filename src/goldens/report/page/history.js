@@ -80,7 +80,7 @@ function showDetail(line, row) {
   const say = (text) => add(words, "p", text, "note");
   say(`${row.case} is ${row.trend} since ${row.since}`);
   if (!["passing", "failing"].includes(row.trend)) say(`Changed then: ${row.changed?.join("; ") ?? "nothing that a run records"}`);
-  if (row.cause) say(row.cause);
+  if (row.cause) addSentence(say("Likely cause: "), row.cause);
   if (row.last_judged) say(`Last judged in ${row.last_judged}`);
   if (row.creep) say(`Its share of the budget crept from ${formatScore(row.creep.first)} to ${formatScore(row.creep.latest)}`);
   const decode = (text, value) => [...decodeBase64(text)].map((step) => (step === scale.none ? undefined : value(step)));

@@ -130,7 +130,7 @@ function detailOf(row) {
   const line = Object.assign(document.createElement("tr"), { className: "detail" });
   const cell = Object.assign(add(line, "td"), { colSpan: 5 });
   add(cell, "pre", [`${row.case}  ${row.op || ""}`, row.message].filter(Boolean).join("\n"));
-  if (row.cause) add(cell, "p", row.cause, "note");
+  if (row.cause) addSentence(add(cell, "p", "likely cause: ", "note"), row.cause);
   for (const note of row.notes || []) add(cell, "p", note, "note");
   if (row.catches !== undefined) {
     add(cell, "p", `its golden is sure to catch ${row.catches ? `a relative error of ${row.catches}` : "any difference"}`, "note");

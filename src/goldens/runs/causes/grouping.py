@@ -28,6 +28,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 _MARGIN = 2.0  # nats that a rule must save, in a run with one failing family
 _MIN_GROUP = 3  # fewer failures than this show no pattern
 _MIN_FAMILIES = 3  # that must fail alike before they are taken to share a cause
+_MIN_JOINED_FAMILIES = 4  # for groups that have conditions; a few kernels may well make the same mistake separately
 _MAX_FAMILIES_BY_ARGUMENT = 3  # among more families, the arguments of the same name have little in common
 _MAX_CALLERS = 8  # if more callers reach one place that raises, the cause is in that place
 _MAX_SMALL_GROUPS = 5  # more unexplained groups of one or two failures are joined
@@ -251,19 +252,23 @@ class Grouping:
         return groups if len({part.condition for part in groups}) == len(groups) else [group]
 
     def _joined_across_families(self, groups: list[Group]) -> list[Group]:
-        """Return ``groups``, with those joined that several families have with the same symptom and condition."""
-        alike: dict[Hashable, list[Group]] = defaultdict(list)
+        """Return ``groups``, with those joined that many families have with the same symptom and condition.
+
+        They stay apart unless one condition, or one precision profile, also describes them together.
+        """
+        alike: dict[tuple[str, str, str], list[Group]] = defaultdict(list)
         for group in groups:
             (problem, pattern), _ = Counter(_symptom(member)[:2] for member in group.members).most_common(1)[0]
             condition = "" if pattern.startswith(PROFILE) else re.sub("`[^`]*`|the first input", "", group.condition)
             alike[problem, pattern, condition].append(group)
         joined = []
-        for similar in alike.values():
-            if len({group.members[0].family for group in similar}) < _MIN_FAMILIES:
-                joined += similar
-            else:
+        for (_, pattern, _), similar in alike.items():
+            if len({group.members[0].family for group in similar}) >= _MIN_JOINED_FAMILIES:
                 members = (member for group in similar for member in group.members)
-                joined.append(self._described(sorted(members, key=_smallest_first)))
+                whole = self._described(sorted(members, key=_smallest_first))
+                if whole.condition or pattern.startswith(PROFILE):
+                    similar = [whole]
+            joined += similar
         return joined
 
     def _what_is_left(self, failures: list[Outcome]) -> list[Group]:
