@@ -30,6 +30,12 @@ class ModuleCall(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown
         """The names from the model down to this module, such as ("Decoder", "blocks", "1", "mlp")."""
         return self.model, *filter(None, self.path.split("."))
 
+    def is_inside(self, outer: "ModuleCall") -> bool:
+        """Return whether this is a module within the whole call ``outer``, or a fused op of the same module."""
+        if self.place == outer.place:
+            return self.extent == "call" and outer.extent != "call"
+        return outer.extent == "whole" and self.place[: len(outer.place)] == outer.place
+
     def __str__(self) -> str:
         return f"{self.path} ({self.kind} in {self.model})" if self.path else self.model
 

@@ -44,13 +44,6 @@ class ModuleResult(NamedTuple):
         """
         return self.is_backward, -self.module.began if self.is_backward else self.module.ended
 
-    def is_inside(self, other: "ModuleResult") -> bool:
-        """Return whether this is a module within the whole call ``other``, or a fused op of the same module."""
-        inner, outer = self.module, other.module
-        if inner.place == outer.place:
-            return inner.extent == "call" and outer.extent != "call"
-        return outer.extent == "whole" and inner.place[: len(outer.place)] == outer.place
-
 
 class Divergence(NamedTuple):
     """The first divergence of one suite in one mode: its case, and the lines that describe it."""
@@ -94,7 +87,7 @@ def _innermost(outer: ModuleResult, failed: list[ModuleResult]) -> ModuleResult:
     ``failed`` is in order of execution. The earliest failure need not be the innermost, because a child's case may come
     from a later call than its parent's case.
     """
-    inner = next((result for result in failed if result.is_inside(outer)), None)
+    inner = next((result for result in failed if result.module.is_inside(outer.module)), None)
     return _innermost(inner, failed) if inner else outer
 
 
@@ -104,7 +97,11 @@ def _cause(first: ModuleResult, group: list[ModuleResult], mode: str, passes_eag
     ``group`` has all the module results of the same suite and mode.
     """
     clauses = [", in its gradients" * first.is_backward + _suspected_ops(first, group)]
-    children = [result for result in group if result.is_inside(first) and result.module.place != first.module.place]
+    children = [
+        result
+        for result in group
+        if result.module.is_inside(first.module) and result.module.place != first.module.place
+    ]
     if children and all(child.status in _PASSED for child in children):
         suspects = "the code between them" if mode == "eager" else "fusion, or at the code between them"
         clauses.append(f"it fails while its children pass, which points at {suspects}")

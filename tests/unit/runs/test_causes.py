@@ -8,6 +8,7 @@ import shlex
 import pytest
 from workspace import TESTS
 
+from goldens.model.modules import ModuleCall
 from goldens.model.results import Failure, TensorFacts
 from goldens.runs.causes.finding import find_causes
 from goldens.runs.diffing import diff_runs
@@ -228,3 +229,13 @@ def test_like_conditions_of_three_ops_stay_apart(causes):
     assert [cause.claim.partition(" ")[2] for cause in causes(results)] == [
         "is wrong where `input` is not contiguous"
     ] * 3
+
+
+def test_a_module_has_the_cause_of_the_module_that_fails_inside_it(causes):
+    paths = {"": "program", "0": "program", "0.act": "gelu", "1": "program", "1.act": "gelu", "head": "linear"}
+    results = {
+        f"s/{path}": wrong() | {"op": op, "module": ModuleCall("Net", path, "M", 0, 1)} for path, op in paths.items()
+    }
+    gelu, linear = causes(results)
+    assert gelu.sentence == "`gelu` is wrong: all 2 cases; 3 enclosing modules fail too"
+    assert (gelu.cases[0], linear.cases) == ("s/0.act", ["s/head"])

@@ -4,6 +4,7 @@
 - conditions.py lists the conditions that may set cases apart, such as "`dim` is negative".
 - rules.py finds the few combinations of conditions that predict failure better than chance would.
 - patterns.py recognises wrong results with the same pattern of errors.
+- nesting.py finds the modules of a model that fail because a module inside them does.
 - grouping.py divides the failures of one mode into groups, and sentences.py describes a group.
 - finding.py joins the modes, and is the entry point.
 """

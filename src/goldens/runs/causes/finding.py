@@ -48,11 +48,13 @@ class CauseFinder:
                         new.append(outcome)
             for group in self._groupings[mode].groups(new):
                 claim, evidence, is_explained = describe(group)
-                cases = [member.result.case for member in group.members]
+                if count := len(group.outer):
+                    evidence += f"; {count:,} enclosing {'modules fail' if count > 1 else 'module fails'} too"
+                cases = [member.result.case for member in group.members + group.outer]
                 name = digest_of([mode, sorted(cases)])[:_ID_DIGITS]
                 command = _repro_command(self._run, group.members[0].result)
                 causes.append(cause := Cause(name, redact(claim), evidence, mode, cases, command, is_explained))
-                earlier |= dict.fromkeys(map(_way, group.members), cause)
+                earlier |= dict.fromkeys(map(_way, group.members + group.outer), cause)
         for cause in causes:
             order = {case: index for index, case in enumerate(cause.cases)} if cause.also else {}
             cause.also = {mode: sorted(cases, key=order.__getitem__) for mode, cases in cause.also.items()}

@@ -20,6 +20,7 @@ from typing import TypeVar
 import numpy as np
 
 from goldens.runs.causes.conditions import Feature, features_of
+from goldens.runs.causes.nesting import outer_failures
 from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, PROGRAMS, VALUES, Outcome, Symptom
 from goldens.runs.causes.patterns import Cast, faulty_casts, signatures
 from goldens.runs.causes.rules import MAX_TERMS, Rule, find_rules
@@ -51,6 +52,7 @@ class Group:
         inside, outside: The numbers of failing and of passing cases that meet the condition, and that do not. These are
             cases of the members' ops. Failures with another known cause are not counted.
         total: The number of all the passing and failing cases of those ops.
+        outer: The failing modules of a model that contain a member. They are in none of the counts.
     """
 
     members: list[Outcome]
@@ -59,6 +61,7 @@ class Group:
     inside: tuple[int, int] = (0, 0)
     outside: tuple[int, int] = (0, 0)
     total: int = 0
+    outer: list[Outcome] = field(default_factory=list)
 
 
 @dataclass
@@ -144,6 +147,15 @@ class Grouping:
     def groups(self, failures: Iterable[Outcome]) -> list[Group]:
         """Return groups that hold each of ``failures`` exactly once. Any other failures are left out of the counts."""
         failures = sorted(failures, key=_smallest_first)
+        outer = outer_failures(failures)
+        groups = self._groups([failure for failure in failures if failure not in outer])
+        group_of = {member: group for group in groups for member in group.members}
+        for failure in filter(outer.__contains__, failures):
+            group_of[outer[failure]].outer.append(failure)
+        return groups
+
+    def _groups(self, failures: list[Outcome]) -> list[Group]:
+        """Return the groups of ``failures``, by the steps at the top of this file."""
         self._margin = _MARGIN + math.log(len({outcome.family for outcome in failures}) or 1)
         groups = list(self._by_ending([outcome for outcome in failures if outcome.ending]))
         casts, wrong = faulty_casts([outcome for outcome in failures if outcome.symptom])

@@ -129,7 +129,7 @@ class _Learner:
         self, conditions: _Conditions, failures: int, symptoms: Sequence[Sequence[Hashable]], margin: float
     ) -> None:
         self._conditions, self._margin = conditions, margin
-        self._columns = np.ascontiguousarray(conditions.matrix.T, np.float32)
+        self._columns = np.ascontiguousarray(conditions.matrix.T, np.int16)
         count = len(self._columns)
         self._all, self._failing = (1 << count) - 1, (1 << failures) - 1
         self._x_log_x = np.arange(count + 1) * np.log(np.arange(count + 1).clip(1))
@@ -200,18 +200,21 @@ class _Learner:
         return best[0][1], best[1][1] if best[1][0] > self._margin else best[0][1]
 
     def _mask(self, cases: int) -> Array:
-        """Return the set ``cases`` as an array, with 1 for each member."""
+        """Return the set ``cases`` as a bool array."""
         packed = np.frombuffer(cases.to_bytes(len(self._columns) // 8 + 1, "little"), np.uint8)
-        return np.unpackbits(packed, count=len(self._columns), bitorder="little")
+        return np.unpackbits(packed, count=len(self._columns), bitorder="little").view(bool)
 
     def _scores(self, beam: Sequence[_Terms], failing: Array, passing: Array) -> tuple[Array, Array]:
         """Return two arrays of the nats saved by each rule of ``beam`` with each condition added, less their cost.
 
         The first fits the rate of failure inside the rule. The second takes that rate to be ``_PRECISE``.
         """
-        covers = np.array([self._conditions.cover(terms) for terms in beam])
-        counts = np.concatenate([covers * failing, covers * passing]).astype(np.float32) @ self._columns
-        hits, misses = np.split(counts.astype(np.intp), 2)
+        covers = [self._conditions.cover(terms) for terms in beam]
+        # This is a matrix product, but BLAS's threads would make it many times slower on a busy machine.
+        hits, misses = (
+            np.array([self._columns[cover & cases].sum(axis=0, dtype=np.int16) for cover in covers], np.intp)
+            for cases in (failing, passing)
+        )
         all_hits, all_misses = int(failing.sum()), int(passing.sum())
         x_log_x = self._x_log_x
 
