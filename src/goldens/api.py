@@ -135,8 +135,8 @@ def replay(
         jobs: The number of worker processes. The default is as many as the cores, cards and memory allow.
         shard: ``"I/N"`` splits the cases into N parts of about equal cost, and runs part I (from 1).
         resume: Continue the interrupted run in ``out``, or else the latest run in ``goldens-runs/``.
-        compile_cache: A folder that keeps compiled code between runs. The default is ``$GOLDENS_COMPILE_CACHE``, or
-            else an empty cache for each run.
+        compile_cache: A folder that keeps compiled code between runs, or ``"off"`` to keep none. The default is
+            ``$GOLDENS_COMPILE_CACHE``, or else ``~/.cache/goldens``.
         keep_outputs: The most megabytes of failing outputs to save beside the run file.
         ray: The address of a Ray cluster to run on. An empty string uses ``$RAY_ADDRESS``, or else starts a local
             cluster. With None, Ray is not used.

@@ -174,7 +174,9 @@ _NEW_SUITE = (
 )
 _ANY_SOC = _switch("--any-soc", "also run the cases that are marked for other chips")
 _COMPILE_CACHE = _flag(
-    "--compile-cache", metavar="DIR", help="keep compiled code here for later runs (default $GOLDENS_COMPILE_CACHE)"
+    "--compile-cache",
+    metavar="DIR",
+    help="keep compiled code here for later runs, or 'off' (default $GOLDENS_COMPILE_CACHE, or ~/.cache/goldens)",
 )
 # For `repro` and `shrink`. These flags have no defaults here, so that `--run` can supply the values.
 _RUN_SETTINGS = (

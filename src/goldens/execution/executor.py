@@ -111,9 +111,11 @@ class Executor:
             user_code.import_extension(name)
         for kernel in setup.kernels.values():
             user_code.load_kernel(kernel)
-        if setup.replays and (imported := self._loaded_code.collect_new()):
-            self.environment["imported_code"] = fingerprints.of_text(str(_names_and_digests(imported)))
-            self.code += imported
+        imported = self._loaded_code.collect_new() if setup.replays else []
+        self.code += imported
+        # This digest must be the same whether or not the worker had the compiler preloaded.
+        if added := [code for code in imported if code.path not in self._preloaded.shared_paths]:
+            self.environment["imported_code"] = fingerprints.of_text(str(_names_and_digests(added)))
         self._cache_identity = [identifying_entries(self.environment), _names_and_digests(self.code), setup.backend]
         self.code += self._loaded_code.current_versions(setup.earlier_code, self.code)
 

@@ -6,9 +6,11 @@ Another release of a library may differ, so ``can_fork`` checks the process afte
 """
 
 import importlib
+import json
 import os
 import re
 from contextlib import suppress
+from pathlib import Path
 
 import ml_dtypes  # noqa: F401  (else each worker imports it for its first failure or bfloat16 case)
 import psutil
@@ -43,6 +45,7 @@ class Preloaded:
         setup: What the workers are for.
         loaded_code: Tracks the code that this process loads.
         code: The code that is loaded so far, with its digests. It is empty for recording.
+        shared_paths: The paths of the code that the run's first server loaded. A later server may preload less.
         is_compiler_tested: Whether the backend has already compiled a function for the device.
     """
 
@@ -72,6 +75,10 @@ class Preloaded:
             self._load_compiler()
         self.loaded_code = LoadedCode(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
         self.code = self.loaded_code.collect_new() if setup.replays else []
+        first_list = Path(setup.scratch, "preloaded.json")
+        if not first_list.exists():
+            first_list.write_text(json.dumps([code.path for code in self.code]))
+        self.shared_paths = set(json.loads(first_list.read_text()))
 
     def _load_compiler(self) -> None:
         """Import dynamo and inductor. For the CPU, also do what they do only in their first compilation."""

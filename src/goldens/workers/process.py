@@ -37,7 +37,8 @@ class Worker:
         self._log = tempfile.TemporaryFile(dir=scratch)  # noqa: SIM115
         self._channel = Channel(ours)
         self._pid = self._status = 0
-        self._is_killed, self._has_ended = False, threading.Event()
+        self._is_killed = self._is_given_up = False
+        self._has_ended = threading.Event()
         with theirs, their_reports, suppress(ConnectionError):  # if the server has died, `_watch` reports that
             socket.send_fds(requests, [CARD.pack(card)], [theirs.fileno(), their_reports.fileno(), self._log.fileno()])
         threading.Thread(target=self._watch, args=(server, Path(scratch, "server.log")), daemon=True).start()
@@ -57,7 +58,9 @@ class Worker:
                     self._kill_group()
             else:  # the server has ended, or the worker was given up before it started
                 self._kill_group()
-                self._status = -signal.SIGKILL if self._is_killed or self._pid else server.wait()
+                # Wait for a dying server, so that the next worker is not requested from it.
+                server_status = 0 if self._is_given_up else server.wait()
+                self._status = -signal.SIGKILL if self._is_killed or self._pid else server_status
                 os.write(self._log.fileno(), b"" if self._pid else server_log.read_bytes())
         with suppress(OSError):
             self._channel.connection.shutdown(socket.SHUT_RDWR)  # messages that were sent already can still be read
@@ -125,6 +128,7 @@ class Worker:
         if self._pid:
             self._kill_group()
         else:
+            self._is_given_up = True
             with suppress(OSError):
                 self._reports.shutdown(socket.SHUT_RDWR)  # the server may still be importing torch, so do not wait
 

@@ -52,6 +52,20 @@ def test_the_core_sums_pass_with_torch_npus_own_triton_kernels(node):
     )
 
 
+def test_a_declined_compile_and_a_refusal_keep_the_worker(node):
+    refusal = "[[case]]\nname = 'a'\nop = 'torch.cummin'\nargs = [{ values = [1], dtype = 'int32' }, 2]\nraises = 'IndexError'"
+    node.recorded("s.toml", refusal + JIT_THEN_PLAIN.replace("npu = { jit_compile = true }", ""))
+    kernel = """
+        print(file=open("loads.log", "a"), flush=True)
+        def kernel(x, dim):
+            torch._dynamo.graph_break()
+            return x.sum(dim)
+    """
+    done = compiled(node, node.impl("torch.sum", kernel), "--backend=aot_eager", code=2)
+    assert list(done.statuses().values()) == ["pass", "skip", "skip"]
+    assert (node.path / "loads.log").read_text() == "\n"
+
+
 def test_a_lost_tail_fails(node):
     done = compiled(node, "--store", SHIPPED, "sum/axes[dim=0]", env={"FAKE_TRITON_FAULT": "tail"}, code=1)
     assert done.of("axes[dim=0]")["status"] == "fail" and "never written" in done.out

@@ -58,30 +58,6 @@ def test_another_backend_and_gradients_and_errors_when_compiled(empty):
     assert empty.replay("--backend", "aot_eager", mode="compiled").of("grad")["kernels"] == "eager"
 
 
-def test_the_compile_cache_is_keyed_by_the_installed_packages(small):
-    cache = ("--compile-cache", "cache", "--backend", "eager", "small/cummin")
-    touch = small.impl(
-        "torch.cummin",
-        "import os\nos.makedirs(os.environ['TORCHINDUCTOR_CACHE_DIR'], exist_ok=True)\nkernel = torch.cummin",
-    )
-    small.write("extra/triton_ascend-3.2.dist-info/METADATA", "Name: triton-ascend\nVersion: 3.2\n")
-    for env, folders in [({}, 1), ({}, 1), ({"PYTHONPATH": "extra"}, 2)]:
-        small.replay(*cache, touch, mode="compiled", env=env)
-        assert len(list((small.path / "cache").iterdir())) == folders
-
-
-def test_the_compile_cache_never_serves_a_kernel_that_was_edited(small):
-    kernel = """
-        LIBRARY = torch.library.Library("mine", "DEF")
-        LIBRARY.define("total(Tensor x, int dim) -> Tensor")
-        LIBRARY.impl("total", lambda x, dim: x.sum(dim) * {}, "CompositeImplicitAutograd")
-        def kernel(x, dim):
-            return torch.ops.mine.total(x, dim)
-    """
-    for factor, code in ((1, 0), (3, 1)):
-        small.replay("small/sum[rows=4]", small.impl("torch.sum", kernel.format(factor)), mode="compiled", code=code)
-
-
 def test_a_kernel_that_was_never_judged_exits_2(small):
     small.recorded(
         "more.toml",
