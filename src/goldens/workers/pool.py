@@ -9,6 +9,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from functools import cached_property
 from queue import SimpleQueue
 from typing import Any, NamedTuple
 
@@ -46,7 +47,11 @@ class Pool(ExitStack):
         self._started: list[Ready] = []
         self._starting: set[Slot] = set()
         self._losses: Counter[int] = Counter()  # lost nodes, by the id of the batch
-        self._server = self.enter_context(ForkServer(setup))
+
+    @cached_property
+    def _server(self) -> ForkServer:
+        """The server of all local workers. It is made with the first slot, so ``setup`` may be replaced until then."""
+        return self.enter_context(ForkServer(self.setup))
 
     def new_slot(self, number: int) -> Slot:
         """Create the slot with index ``number``, without starting it. A subclass may run its slots elsewhere."""
