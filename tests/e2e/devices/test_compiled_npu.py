@@ -52,6 +52,16 @@ def test_the_core_sums_pass_with_torch_npus_own_triton_kernels(node):
     )
 
 
+def test_a_second_run_reuses_the_binaries_and_autotunes_again(node):
+    def binaries():
+        compiled(node, "--store", SHIPPED, "sum/axes[dim=0]", "--compile-cache=cache")
+        return {path: path.stat().st_mtime_ns for path in node.path.glob("cache/**/*.npubin")}
+
+    first = binaries()
+    assert len(first) > 1 and binaries() == first
+    assert not list(node.path.glob("cache/**/*.best_config"))
+
+
 def test_a_declined_compile_and_a_refusal_keep_the_worker(node):
     refusal = "[[case]]\nname = 'a'\nop = 'torch.cummin'\nargs = [{ values = [1], dtype = 'int32' }, 2]\nraises = 'IndexError'"
     node.recorded("s.toml", refusal + JIT_THEN_PLAIN.replace("npu = { jit_compile = true }", ""))

@@ -8,6 +8,7 @@ cannot trace it as one whole graph.
 import os
 from collections.abc import Callable
 from functools import cache, partial
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -129,15 +130,20 @@ def redirect_graph_caches(folder: str) -> None:
     These caches identify an op by its name alone. A cache that outlived the run would therefore return an op's old code
     after the user edits it. The caches are not turned off, because users run with them and they have bugs of their own.
     The output of the C++ or Triton compiler is cached by its source text, so that cache is safe to keep.
+
+    The choices of autotuning are not kept either. With them, a later run would skip the autotuning call, and so pass a
+    case that failed in that call.
     """
     from torch._functorch._aot_autograd.autograd_cache import AOTAutogradCache
-    from torch._inductor.codecache import FxGraphCache
+    from torch._inductor.codecache import CacheBase, FxGraphCache
 
     for graph_cache in (FxGraphCache, AOTAutogradCache):
         cache_folder = os.path.join(folder, graph_cache.__name__)
         # This raises if a torch release has removed ``_get_tmp_dir``.
         mock.patch.object(graph_cache, "_get_tmp_dir", staticmethod(partial(str, cache_folder))).start()
-    torch._inductor.config.fx_graph_remote_cache = False
+    mock.patch.object(CacheBase, "get_local_cache_path", staticmethod(partial(Path, folder, "timings"))).start()
+    config: Any = torch._inductor.config
+    config.fx_graph_remote_cache = config.autotune_local_cache = config.autotune_remote_cache = False
 
 
 def skip_work_for_logs() -> None:
