@@ -38,7 +38,7 @@ def reported(tmp_path_factory):
 def test_the_terminal_explains_and_says_what_failures_share(reported):
     shown = reported.done.out
     assert "only the last 3 of 33 positions along axis 1 are wrong" in shown
-    assert "all 4 failing cases of torch.sum (eager) have dtype float16" in shown
+    assert "`torch.sum` is wrong where `input` is float16: 3 of 3 such cases, and none of the other 4" in shown
     assert "\x1b" not in shown
 
 

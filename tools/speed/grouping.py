@@ -1,7 +1,7 @@
 """Time `goldens report --json` on 100,000 results, which are made from copies of a smaller run's.
 
 The copies have their own names and hashes. They keep their ops in one run, and in another each copy has ops of its own,
-so that there are hundreds of ops and causes. The script exits 3 if a report takes a minute of CPU time or more.
+so that there are hundreds of ops and causes. The script exits 3 if a report takes 30 s of CPU time or more.
 
 Run it as `python -m tools.speed.grouping RUN`. `tools.accuracy.causes --keep FOLDER` leaves suitable runs.
 """
@@ -17,7 +17,7 @@ from pathlib import Path
 
 from tools.support import exit_status, likely_causes, print_table, results
 
-MAX_SECONDS = 60
+MAX_SECONDS = 30
 
 
 def write_copies(source, target, count, has_own_ops):

@@ -113,9 +113,11 @@ def markdown(table: Table) -> Iterator[str]:
         yield f"{_heading(table)}\n\n"
     for number, cause in enumerate(table.causes[:_MAX_MARKDOWN_CAUSES], 1):
         sentence, details, command = _cause_parts(cause)
-        indent = " " * len(f"{number}. ")  # four more spaces make a block of code, which needs no escaping
         yield f"{number}. {_escape_markdown(sentence)}<br>{_escape_markdown(details)}\n\n"
-        yield f"{indent}    {_sanitized(command).replace(chr(10), ' ')}\n\n"
+        # Four more spaces make a block of code, which needs no escaping. Not every renderer sees that, so a command
+        # that could be read as HTML is written as escaped text.
+        text = _escape_markdown(command) if "<" in command else "    " + _sanitized(command).replace("\n", " ")
+        yield f"{' ' * len(f'{number}. ')}{text}\n\n"
     if (rest := len(table.causes) - _MAX_MARKDOWN_CAUSES) > 0:
         yield f"And {rest:,} smaller groups, which the HTML report lists.\n\n"
     yield from (f"- {_escape_markdown(text)}\n" for text in table.problems + table.findings)

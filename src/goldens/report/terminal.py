@@ -28,7 +28,7 @@ from goldens.report.table import (
 from goldens.runs.reading import Run
 
 _MAX_CAUSES = 20
-_MAX_EXAMPLES = 3  # failures that are shown for a group with no known cause; otherwise only the smallest is
+_MAX_EXAMPLES = 3  # failures that are shown for a small or unexplained group; otherwise only the smallest is
 _FEW_FAILURES = 8  # up to this many failures are all shown
 _MAX_REASONS = 40  # for skips
 _MAX_PER_OP = 8  # changes in a diff
@@ -83,8 +83,11 @@ def _examples(causes: Sequence[Cause], show_all: bool) -> set[tuple[str, str]]:
     """Return the case and mode of each failure that a summary shows in full."""
     if show_all or sum(len(cause.results) for cause in causes) <= _FEW_FAILURES:
         return {result for cause in causes for result in cause.results}
-    shown = causes[:_MAX_CAUSES]
-    return {(case, cause.mode) for cause in shown for case in cause.cases[: 1 if cause.is_explained else _MAX_EXAMPLES]}
+    return {
+        (case, cause.mode)
+        for cause in causes[:_MAX_CAUSES]
+        for case in cause.cases[: 1 if cause.is_explained and len(cause.cases) > _MAX_EXAMPLES else _MAX_EXAMPLES]
+    }
 
 
 def cause_lines(
