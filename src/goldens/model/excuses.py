@@ -24,7 +24,7 @@ _VOLATILE_DETAILS = re.compile(
     | (?<![\w.])~?/[^\s'"]+                                           # a path
     | \d{4}-\d\d-\d\d[-\d:.T ]*\d                                     # a date
     | \b(pid|tid|process|thread|device|npu|cuda|gpu|rank|stream|task)[_ ]?(id)?[:= ]{1,3}\d+
-    | [\d.]+\ ?([KMGT]i?B|bytes|s)\b                                  # a size or a time
+    | (?<![\d.])[\d.]+\ ?([KMGT]i?B|bytes|s)\b                        # a size or a time
     """,
     re.IGNORECASE | re.VERBOSE,
 )

@@ -239,3 +239,9 @@ def test_a_module_has_the_cause_of_the_module_that_fails_inside_it(causes):
     gelu, linear = causes(results)
     assert gelu.sentence == "`gelu` is wrong: all 2 cases; 3 enclosing modules fail too"
     assert (gelu.cases[0], linear.cases) == ("s/0.act", ["s/head"])
+
+
+@pytest.mark.parametrize("filler", [".", "1", "(*(", "[", "1 "])
+def test_a_message_of_a_megabyte_gives_a_short_sentence(causes, filler):
+    (cause,) = causes({"s/a": raised(f"RuntimeError: {filler * 10**6} fell back")})
+    assert len(cause.claim) < 200 and cause.claim.endswith('fell back"')

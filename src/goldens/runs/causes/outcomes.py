@@ -18,6 +18,7 @@ PROGRAMS = "programs"  # the family of every program
 VALUES, GRADIENTS = "values", "gradients"  # two values of `Symptom.problem`
 PROFILE = "profile "  # starts a `Symptom.pattern` that names a precision profile
 _HINTS = ("unwritten", "swapped_ties", "zeros", "large_values", "half_precision", "cast", "factor")  # see explain.py
+_MAX_MESSAGE = 2000  # characters that are compared
 _SLIGHT_ERROR = 2.0**-6
 # The parts of a message that differ between the cases of one fault.
 _DETAILS = re.compile(
@@ -126,7 +127,13 @@ def _axes(arguments: dict[str, Argument], parameters: str, rank: int) -> tuple[i
 
 def first_lines(message: str) -> str:
     """Return the start of an error ``message`` on one line, without paths, addresses and dates."""
-    return _BEFORE_EXCEPTION.sub("", mismatch_of_message(message).problem.replace("\n", " ")).removesuffix(":")
+    text = _BEFORE_EXCEPTION.sub("", mismatch_of_message(message).problem.replace("\n", " ")).removesuffix(":")
+    return shortened(text, _MAX_MESSAGE)
+
+
+def shortened(text: str, limit: int) -> str:
+    """Return about ``limit`` characters from the start and the end of ``text``. Either end may tell messages apart."""
+    return text if len(text) <= limit + 5 else f"{text[: limit // 2]} ... {text[-limit // 2 :]}"
 
 
 def without_details(text: str) -> str:

@@ -6,7 +6,7 @@ from collections import Counter
 from goldens.model.frames import short_place
 from goldens.model.ops import is_program
 from goldens.runs.causes.grouping import Group
-from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, VALUES, Outcome, first_lines
+from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, VALUES, Outcome, first_lines, shortened
 
 _MAX_MESSAGE = 160  # characters
 _MIN_PRECISION = 1 / 3  # a condition under which fewer of the cases fail does not explain them
@@ -87,7 +87,7 @@ def _ending(members: list[Outcome], is_plural: bool) -> str:
         return "crash" + "es" * (not is_plural) + (f" with {signal[0]}" if signal else "") + place
     text = _common_message(ending.text, set(map(first_lines, {member.result.message for member in members})))
     verb = "raise" if re.match(r"[A-Z]\w*(: |$)", text) else "fail"
-    return f'{verb}{"s" * (not is_plural)}{" with" * (verb == "fail")} "{_shortened(text)}"{place}'
+    return f'{verb}{"s" * (not is_plural)}{" with" * (verb == "fail")} "{shortened(text, _MAX_MESSAGE)}"{place}'
 
 
 def _common_message(template: str, messages: set[str]) -> str:
@@ -107,13 +107,8 @@ def _problem(members: list[Outcome], is_plural: bool) -> str:
     if len(problems) > 1 or problems == {VALUES}:
         return verb
     messages = {member.result.failures[0].message.partition(";")[0] for member in members}
-    return f'{verb} ("{_shortened(messages.pop() if len(messages) == 1 else problems.pop())}")'
-
-
-def _shortened(text: str) -> str:
-    """Return ``text``, without its middle if it is long. A library's message often starts with its own call stack."""
-    half = _MAX_MESSAGE // 2
-    return text if len(text) <= _MAX_MESSAGE + 5 else f"{text[:half]} ... {text[-half:]}"
+    text = messages.pop() if len(messages) == 1 else problems.pop()
+    return f'{verb} ("{shortened(text, _MAX_MESSAGE)}")'
 
 
 def _counts(group: Group) -> str:
