@@ -4,7 +4,9 @@ Each pass offers smaller versions of ``search.best``, the smallest failing call 
 version if it still fails in the same way. An *axis group* is a set of axes that must be resized together.
 """
 
+import math
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -20,9 +22,19 @@ _SHORT_LENGTHS = (1, 2, 3, 5, 9, 17, 33)
 _MAX_PIECES = 8
 
 
+def collapse_axes(search: Search) -> None:
+    """Try each axis group at length 1, the longest first, and then remove the axes that have that length.
+
+    Most axes play no part in a failure. Without them, ``shorten_axes`` need not repeat its search for each new rank.
+    """
+    for group in _axis_groups(search):
+        _try_keeping(search, group, np.arange(1))
+    drop_axes(search)
+
+
 def shorten_axes(search: Search) -> None:
     """Shorten each axis group as far as the call still fails, the longest first. Try an empty axis at length 1."""
-    for group in sorted(_axis_groups(search), key=lambda group: -axes.size_of(search.best, group)):
+    for group in _axis_groups(search):
         if axes.size_of(search.best, group):
             _shorten(search, group)
         else:
@@ -31,15 +43,29 @@ def shorten_axes(search: Search) -> None:
 
 
 def _axis_groups(search: Search) -> list[AxisGroup]:
-    """Return the groups to shorten. If the CPU cannot tell which sizes must be equal, all equal sizes are one group."""
+    """Return the groups to shorten, the longest first.
+
+    If the CPU cannot tell which sizes must be equal, all equal sizes are one group.
+    """
     call, parameters = search.best, search.parameters()
     if not call.original:
-        return axes.find_groups(call, parameters, search.accepts)
-    return [
-        tuple(refs)
-        for size, refs in axes.size_refs_by_size(call, parameters).items()
-        if refs[0].axis is not None and constraints.may_resize(call, size)
-    ]
+        groups = axes.find_groups(call, parameters, search.accepts)
+    else:
+        groups = [
+            tuple(refs)
+            for size, refs in axes.size_refs_by_size(call, parameters).items()
+            if refs[0].axis is not None and constraints.may_resize(call, size)
+        ]
+    return sorted(groups, key=lambda group: -axes.size_of(call, group))
+
+
+def _try_keeping(search: Search, group: AxisGroup, kept: Array) -> bool:
+    """Try the call with only the elements at ``kept`` along ``group``. Return whether it is shorter and still fails."""
+    size, label = axes.size_of(search.best, group), axes.label_of(search.best, group)
+    finding = f"{label}: fails from length {size:,}" if len(kept) == size - 1 else ""
+    # Index tensors may or may not point into this axis, so try them both unchanged and remapped.
+    candidates = (axes.resized(search.best, group, len(kept), kept, remap) for remap in (False, True))
+    return 0 < len(kept) < size and any(search.attempt(candidate, label, finding) for candidate in candidates)
 
 
 def _shorten(search: Search, group: AxisGroup) -> None:
@@ -49,20 +75,13 @@ def _shorten(search: Search, group: AxisGroup) -> None:
     2002). It tries short prefixes, then either half, then the shortest prefix and suffix, and last the removal of inner
     pieces.
     """
-
-    def try_keeping(kept: Array) -> bool:
-        """Try the call with only the elements at ``kept``. Return whether it is shorter and still fails."""
-        size, label = axes.size_of(search.best, group), axes.label_of(search.best, group)
-        finding = f"{label}: fails from length {size:,}" if len(kept) == size - 1 else ""
-        # Index tensors may or may not point into this axis, so try them both unchanged and remapped.
-        candidates = (axes.resized(search.best, group, len(kept), kept, remap) for remap in (False, True))
-        return 0 < len(kept) < size and any(search.attempt(candidate, label, finding) for candidate in candidates)
+    try_keeping = partial(_try_keeping, search, group)
 
     def indices() -> Array:
         return np.arange(axes.size_of(search.best, group))
 
     any(try_keeping(indices()[:size]) for size in _SHORT_LENGTHS)  # stops at the first length that still fails
-    while any(map(try_keeping, np.array_split(indices(), 2))):
+    while any(map(try_keeping, _equal_pieces(indices(), 2))):
         pass
     _bisect_length(lambda size: try_keeping(indices()[:size]), len(indices()))
     _bisect_length(lambda size: try_keeping(indices()[-size:]), len(indices()))
@@ -89,9 +108,18 @@ def _inner_pieces(indices: Array) -> Iterator[Array]:
     This shrinks a failure that needs elements that are far apart.
     """
     inner, count = indices[1:-1], 1
-    while count <= min(len(inner), _MAX_PIECES):
-        yield from np.array_split(inner, count)
+    while count < 2 * len(inner) and count <= _MAX_PIECES:
+        yield from _equal_pieces(inner, count)
         count *= 2
+
+
+def _equal_pieces(indices: Array, count: int) -> list[Array]:
+    """Cover ``indices`` with at most ``count`` pieces of one length. The last may overlap the one before it.
+
+    Trials with equal shapes share one kernel, so a compiled search builds fewer of them.
+    """
+    length = math.ceil(len(indices) / count)
+    return [indices[: start + length][-length:] for start in range(0, len(indices), length)]
 
 
 def drop_axes(search: Search) -> None:

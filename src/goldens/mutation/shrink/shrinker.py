@@ -12,6 +12,7 @@ from goldens.mutation.shrink.search import OutOfTime, Search
 _PASSES = (
     statements.drop_statements,
     arguments.drop_options,
+    extents.collapse_axes,
     extents.shorten_axes,
     named_sizes.lower_sizes,
     named_sizes.lower_integers,
