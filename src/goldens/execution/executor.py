@@ -19,6 +19,7 @@ from goldens.execution.preloading import Preloaded, kernel_and_extension_folders
 from goldens.execution.replay.attempt import RunAgain
 from goldens.execution.replay.case_runner import CaseRunner
 from goldens.execution.replay.replayer import Replayer
+from goldens.execution.sources.parameter_names import parameter_names
 from goldens.model.identity import Code, comparable_code, identifying_entries
 from goldens.model.tasks import (
     Answer,
@@ -161,6 +162,7 @@ class Executor:
                 if self._runner.compiler_problem is not None:  # this worker has compiled before
                     self._choose_cache_folder()
         answer = self._replayer.replay(task, ends_unit)
+        answer.result.parameters = parameter_names(answer.result)
         answer.sets_compiler_variables = bool(answer.again) and self._preloaded.has_missed_variables()
         answer.result.code = self._loaded_code.collect_new()
         return answer
