@@ -22,15 +22,14 @@ from typing import TYPE_CHECKING
 from goldens.engine import options
 from goldens.engine.progress import SILENT, Progress
 from goldens.errors import GoldensError
-from goldens.model.tasks import Setup
 from goldens.store.store import PathLike, Store
 from goldens.suites.selection import Selection
 
 if TYPE_CHECKING:
     from goldens.arrays.content import Array
+    from goldens.engine.recording import Recording
     from goldens.model.changes import Diff
     from goldens.runs.reading import Paths, Run
-    from goldens.workflows.record import Recording
 
 
 def record(
@@ -75,15 +74,20 @@ def record(
     Raises:
         GoldensError: An argument is invalid, the store cannot be used, or the selection matches nothing.
     """
-    from goldens.workers.opening import open_pool
-    from goldens.workflows.record import StoreUpdate
+    from goldens.workflows import record as workflow
 
-    options.check_jobs(jobs)
-    if accept and check:
-        raise GoldensError("--check writes nothing, so it cannot --accept; drop one of them")
-    opened_store = Store(store, baseline)
-    pool = open_pool(Setup(imports=options.as_tuple(imports)), options.check_timeout(timeout), ray=ray)
-    return StoreUpdate(opened_store, pool, refresh, accept, check, progress).record(Selection(select, tags), jobs)
+    return workflow.record(
+        Store(store, baseline),
+        Selection(select, tags),
+        refresh=refresh,
+        accept=accept,
+        check=check,
+        imports=imports,
+        timeout=timeout,
+        jobs=jobs,
+        ray=ray,
+        progress=progress,
+    )
 
 
 def replay(

@@ -102,6 +102,13 @@ def test_a_lost_tail_shrinks_to_its_first_length_and_gives_a_repro(big):
     assert subprocess.run([sys.executable, "bug/repro.py"], cwd=big.path, capture_output=True).returncode == 1
 
 
+def test_a_failure_that_needs_repeats_keeps_them_in_its_repro(big):
+    every_seventh = "calls = []\ndef kernel(x, *args, **kwargs):\n    calls.append(1)\n    return x.sum(*args, **kwargs) * (1 + (len(calls) % 7 == 0))"
+    output, _ = shrunk(big, "long", big.impl("torch.sum", every_seventh), "--repeat=20")
+    big.run(*output.splitlines()[-1].split()[1:], "-o", "bug")
+    assert subprocess.run([sys.executable, "bug/repro.py"], cwd=big.path, capture_output=True).returncode == 1
+
+
 def test_one_nan_is_all_that_is_left(big):
     output, inputs = shrunk(big, "odd", big.impl("torch.sum", SUM.format("x = x.nan_to_num()")))
     assert inputs["args[0]"].size == 1 and np.isnan(inputs["args[0]"]).all() and inputs["args[0]"].dtype == "float32"

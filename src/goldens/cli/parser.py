@@ -183,6 +183,7 @@ _RUN_SETTINGS = (
     _flag("--run", dest="run_file", metavar="RUN", help="use the device, mode, kernel and imports of this run file"),
     _flag("--device", help="the device to run on (default npu, or that of --run)"),
     _flag("--backend", metavar="NAME", help="a torch.compile backend (default inductor, or that of --run)"),
+    _flag("--repeat", type=int, metavar="N", help="run and check the call N times (default 1, or that of --run)"),
     *(_IMPL, _IMPORT, _ALLOW_CODE),
 )
 _RUN_FILES = _flag(

@@ -3,7 +3,7 @@
 A baseline has one *manifest* for each suite. A manifest has one *entry* for each case name, which points to a golden's
 file. An entry holds the case hash (of the call), a digest of the outputs, and ``code``: a digest of the suite's Python
 source if the case calls a function of the suite, and otherwise empty. Cases with the same hash can share a golden, and
-so can baselines. workflows/record.py uses this module.
+so can baselines. recording.py uses this module.
 
 A merge in git can leave several entries for one name. The case is *contested* if they give it different goldens.
 """

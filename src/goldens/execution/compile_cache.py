@@ -15,6 +15,7 @@ import re
 import shutil
 import subprocess
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 
@@ -29,7 +30,7 @@ _TOOLCHAIN_VARIABLES = re.compile(
 )
 _KERNEL_COMPILERS = ("bishengir-compile", "bishengir-opt", "bishengir-hivm-compile", "hivmc", "bisheng", "ccec", "npuc")
 
-_headers_folder = ""  # for precompiled headers, which inductor names by their whole preprocessed text
+_toolchain_folder = ""  # for what is the same for every kernel, such as precompiled headers
 
 
 def use_folder(root: str, identity: object) -> None:
@@ -55,14 +56,14 @@ def set_up(root: str) -> None:
     Until ``use_folder`` is called again, output goes to a folder that depends only on the toolchain. That is the place
     for inductor's tests of the CPU, which take seconds and are the same for every kernel.
     """
-    global _headers_folder
+    global _toolchain_folder
     use_folder(root, None)
-    _headers_folder = os.path.join(os.environ["TORCHINDUCTOR_CACHE_DIR"], "precompiled_headers")
+    _toolchain_folder = os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 
 def protect_cpp_builds() -> None:
     """Make inductor's C++ builds safe to keep in the cache. Call this after ``set_up``. Further calls do nothing."""
-    cpp_builds.protect(_headers_folder)
+    cpp_builds.keep_in(_toolchain_folder)
 
 
 @functools.cache
@@ -80,7 +81,11 @@ def _toolchain() -> str:
     programs = [fingerprints.of_file(shutil.which(name, path=search_path) or "") for name in names]
     variables = {name: value for name, value in os.environ.items() if _TOOLCHAIN_VARIABLES.fullmatch(name)}
     files = [*map(fingerprints.of_folder, folders), *programs]
-    return _digest([host_environment(), packages, files, variables, _output_of(cpp_compiler, "--version")])
+    # Kernels are built with -march=native, and virtual machines give one name to different CPUs.
+    features = re.findall(r"^(?:flags|Features|CPU part)\s*:.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+    return _digest(
+        [host_environment(), sorted(set(features)), packages, files, variables, _output_of(cpp_compiler, "--version")]
+    )
 
 
 def _output_of(*command: str) -> str:

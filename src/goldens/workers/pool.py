@@ -49,13 +49,13 @@ class Pool(ExitStack):
         self._losses: Counter[int] = Counter()  # lost nodes, by the id of the batch
 
     @cached_property
-    def _server(self) -> ForkServer:
+    def server(self) -> ForkServer:
         """The server of all local workers. It is made with the first slot, so ``setup`` may be replaced until then."""
         return self.enter_context(ForkServer(self.setup))
 
     def new_slot(self, number: int) -> Slot:
         """Create the slot with index ``number``, without starting it. A subclass may run its slots elsewhere."""
-        return LocalSlot(self._server, self.timeout, self.cards[number % len(self.cards)])
+        return LocalSlot(self.server, self.timeout, self.cards[number % len(self.cards)])
 
     def default_jobs(self, case_bytes: int) -> int:
         """Return how many workers fit, if one case may need ``case_bytes`` of memory."""

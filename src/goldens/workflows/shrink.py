@@ -2,7 +2,7 @@
 
 mutation/shrink/ does the search. In each *trial*, one worker records a smaller call on the CPU, and another replays it
 on the device. A *failure signature* is the status and kind of a failure; a smaller call counts only if its signature
-matches the original's. This module sets up the search and writes the suite. The command then records that suite.
+matches the original's. This module sets up the search, and then writes and records the suite.
 """
 
 import math
@@ -17,7 +17,8 @@ from goldens.engine.as_run import replay_settings_of
 from goldens.engine.collecting import new_suite_path, write_suite
 from goldens.engine.options import RECORD_TIMEOUT, Target, make_target
 from goldens.engine.planning import select_one_case
-from goldens.engine.progress import Progress
+from goldens.engine.progress import SILENT, Progress
+from goldens.engine.recording import StoreUpdate
 from goldens.engine.session import Session
 from goldens.errors import GoldensError
 from goldens.model.aliases import kernels_that_run
@@ -41,6 +42,7 @@ from goldens.store.writer import Writer
 from goldens.suites.imports import used_helpers
 from goldens.suites.selection import Selection
 from goldens.workers.clients import WorkerClient
+from goldens.workers.pool import Pool
 
 
 @dataclass
@@ -56,7 +58,8 @@ class ShrinkOutcome:
     findings: list[str]  # sentences about what the failure needs, from trials that did not fail in that way
     trials: int
     is_finished: bool  # false if the time limit ended the search
-    advice: str = ""  # what a contract would add, if the lack of one limited the search
+    advice: str  # what a contract would add, if the lack of one limited the search
+    problems: list[str]  # why the new suite could not be recorded
 
     def lines(self) -> Iterator[str]:
         """Yield the summary to print: the sizes before and after, the small call, its failure, and the findings."""
@@ -87,6 +90,7 @@ class ShrinkOutcome:
         device = f"{target.device}:{target.cards[0]}" if any(target.cards) else target.device
         words = ["goldens", "repro", self.name, f"--device={device}", f"--mode={self.mode}"]
         words += [f"--backend={target.backend}"] * (target.backend not in ("", "inductor"))
+        words += [f"--repeat={target.repeat}"] * (target.repeat > 1)
         words += [
             f"--impl={op}={target.kernels[op].source.path}:{target.kernels[op].function}"
             for op in sorted(kernels_that_run(self.case.ops, target.kernels))
@@ -105,7 +109,7 @@ def shrink(
     seconds: float,
     progress: Progress,
 ) -> ShrinkOutcome:
-    """Shrink the one case that ``term`` selects, and write the result as a new suite. It is not recorded here.
+    """Shrink the one case that ``term`` selects, and write and record the result as a new suite.
 
     Args:
         store: The store or bundle that has the failing case.
@@ -150,27 +154,26 @@ def shrink(
         raise GoldensError(f"{case.name}: {error}") from None
     session = Session(store, target)
     session.plan(Selection([case.name]))
-    with (
-        Writer(into) as writer,
-        WorkerClient(session.pool.setup, target.timeout, target.cards[0]) as device_worker,
-        WorkerClient(Setup(imports=target.imports), RECORD_TIMEOUT) as cpu_worker,
-    ):
-        mode, failure_signature = _first_failure(session, device_worker, case)
-        mutable_call = with_roles(mutable_call_of(case, read_stored))
-        search = Search(
-            ShrinkSetup(cpu_worker, device_worker, case, mode, code),
-            mutable_call,
-            failure_signature,
-            deadline,
-            _SizeReporter(progress),
-        )
-        _check_fails_again(search, case)
-        is_finished = shrink_fully(search)
-        written, name = serialize_call(search.best), case.name.partition("/")[2]
-        writer.add_inputs(written.files)
-        _write_helpers(writer, code)
-        text = suite_text(f"Shrunk from {case.name}", [case_as_toml(written, name, ["shrunk"])], code)
-        write_suite(writer, file, text)
+    with Pool(Setup(imports=target.imports), RECORD_TIMEOUT) as cpu_pool:
+        with (
+            Writer(into) as writer,
+            WorkerClient(session.pool.setup, target.timeout, target.cards[0]) as device_worker,
+            WorkerClient(cpu_pool.server, RECORD_TIMEOUT) as cpu_worker,
+        ):
+            cpu_pool.server.start()  # so that both servers import torch at the same time
+            mode, failure_signature = _first_failure(session, device_worker, case)
+            setup = ShrinkSetup(cpu_worker, device_worker, case, mode, code)
+            mutable_call = with_roles(mutable_call_of(case, read_stored))
+            search = Search(setup, mutable_call, failure_signature, deadline, _SizeReporter(progress))
+            _check_fails_again(search, case)
+            is_finished = shrink_fully(search)
+            written, name = serialize_call(search.best), case.name.partition("/")[2]
+            writer.add_inputs(written.files)
+            _write_helpers(writer, code)
+            text = suite_text(f"Shrunk from {case.name}", [case_as_toml(written, name, ["shrunk"])], code)
+            write_suite(writer, file, text)
+        update = StoreUpdate(into, cpu_pool, refresh=False, accept=True, check=False, progress=SILENT)
+        recording = update.record(Selection([suite]), jobs=1)
     findings = list(search.findings.values())
     return ShrinkOutcome(
         case,
@@ -183,6 +186,7 @@ def shrink(
         search.cases_tried,
         is_finished,
         advice(search.best),
+        recording.problems,
     )
 
 

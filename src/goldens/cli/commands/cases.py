@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from goldens import api
 from goldens.cli.commands.common import open_store, pick_arguments, print_lines
 from goldens.cli.progress import show_progress
 from goldens.engine.options import parse_impl
@@ -142,18 +141,15 @@ def shrink(args: Namespace) -> int:
     """
     from goldens.workflows.shrink import shrink
 
-    flags = pick_arguments(args, "device backend imports allow_code any_soc timeout compile_cache")
+    flags = pick_arguments(args, "device backend imports allow_code any_soc timeout compile_cache repeat")
     flags |= {"modes": ",".join(args.mode), "impl": parse_impl(args.impl)}
     store, run = open_store(args), Run(args.run_file) if args.run_file else None
     into = Store(args.into) if args.into else store
     with show_progress() as progress:
         shrunk = shrink(store, into, args.case, args.suite, args.force, run, flags, args.time_limit, progress)
     print_lines(shrunk.lines())
-    recorded = api.record(
-        args.suite, store=into.path, baseline=into.baseline, imports=shrunk.target.imports, accept=True
-    )
-    if recorded.problems:
-        raise GoldensError(recorded.problems[0])
+    if shrunk.problems:
+        raise GoldensError(shrunk.problems[0])
     store_flags = f" --store={shlex.quote(str(into.path))}" * bool(args.into or args.store)
     store_flags += f" --baseline={into.baseline}" * bool(args.baseline and not args.into)
     print_lines(

@@ -170,7 +170,7 @@ def repro(args: Namespace) -> int:
     """
     from goldens.workflows.repro import list_user_files, repro
 
-    flags = pick_arguments(args, "device backend imports allow_code") | {
+    flags = pick_arguments(args, "device backend imports allow_code repeat") | {
         "modes": args.mode,
         "impl": parse_impl(args.impl),
     }
