@@ -16,7 +16,7 @@ class Cost(NamedTuple):
     """The wall time and the CPU time of a command, and its peak resident memory in MiB."""
 
     seconds: float
-    peak_megabytes: float  # summed over the process and all its descendants, with shared pages counted for each
+    peak_megabytes: float  # summed over the process and all its descendants, with each shared page counted once
     parent_megabytes: float  # of the first process alone
     cpu_seconds: float  # of the process and all the descendants that it has waited for
 
@@ -24,7 +24,7 @@ class Cost(NamedTuple):
 def measure(command, allow=(0,)):
     """Run ``command``, and return its ``Cost``. End the script if the exit status is not in ``allow``.
 
-    Memory is sampled every 10 ms, and the list of child processes is updated every 200 ms. After ten seconds
+    Memory is sampled every 50 ms, and the list of child processes is updated every 200 ms. After 50 seconds
     both grow with the time so far, so that measuring a long command stays cheap.
     """
     started, before = time.perf_counter(), os.times()
@@ -32,13 +32,14 @@ def measure(command, allow=(0,)):
     peak = parent = 0
     processes, listed_at = [process], 0.0
     while process.poll() is None:
-        interval = min(max(0.01, (time.perf_counter() - started) / 1000), 0.25)
+        interval = min(max(0.05, (time.perf_counter() - started) / 1000), 0.25)
         with contextlib.suppress(psutil.Error):
-            if time.perf_counter() - listed_at > 20 * interval:
+            if time.perf_counter() - listed_at > 4 * interval:
                 processes, listed_at = [process, *process.children(recursive=True)], time.perf_counter()
-            sizes = [member.memory_info().rss for member in processes]
-            peak, parent = max(peak, sum(sizes)), max(parent, sizes[0])
-        time.sleep(interval)
+            peak = max(peak, sum(member.memory_full_info().pss for member in processes))
+            parent = max(parent, process.memory_info().rss)
+        with contextlib.suppress(psutil.TimeoutExpired):
+            process.wait(interval)
     seconds = time.perf_counter() - started
     if process.returncode not in allow:
         sys.exit(f"{' '.join(map(str, command))} exited {process.returncode}")

@@ -22,6 +22,7 @@ from goldens.execution.base.loaded_code import LoadedCode
 from goldens.execution.calling import user_code
 from goldens.execution.devices import import_libraries, open_device
 from goldens.model.device_names import BUILT_IN_DEVICES
+from goldens.model.identity import Code
 from goldens.model.tasks import Setup
 
 _RECORDING_MODULES = ("goldens.execution.record.recorder", "goldens.execution.record.dry_run")
@@ -75,10 +76,7 @@ class Preloaded:
             self._load_compiler()
         self.loaded_code = LoadedCode(setup.device, _own_folders(setup), [setup.scratch, setup.compile_cache])
         self.code = self.loaded_code.collect_new() if setup.replays else []
-        first_list = Path(setup.scratch, "preloaded.json")
-        if not first_list.exists():
-            first_list.write_text(json.dumps([code.path for code in self.code]))
-        self.shared_paths = set(json.loads(first_list.read_text()))
+        self.shared_paths = _paths_of_first_server(setup.scratch, self.code) if setup.replays else set()
 
     def _load_compiler(self) -> None:
         """Import dynamo and inductor. For the CPU, also do what they do only in their first compilation."""
@@ -128,6 +126,14 @@ def _own_folders(setup: Setup) -> list[str]:
     """Return the folders that may hold the user's own code: the current one, those of its files, and PYTHONPATH."""
     folders = [os.getcwd(), *kernel_and_extension_folders(setup), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     return [folder for folder in folders if os.path.realpath(folder) != "/"]
+
+
+def _paths_of_first_server(scratch: str, code: list[Code]) -> set[str]:
+    """Return the paths of the code that the run's first server loaded. If this is the first, save those of ``code``."""
+    file = Path(scratch, "preloaded.json")
+    if not file.exists():
+        file.write_text(json.dumps([entry.path for entry in code]))
+    return set(json.loads(file.read_text()))
 
 
 def _compiler_variables() -> dict[str, str]:
