@@ -1,9 +1,11 @@
 """Finds the likely causes of a run's failures, in all its modes."""
 
+import gc
 import os
 import shlex
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from goldens.model.causes import Cause
@@ -16,6 +18,18 @@ from goldens.runs.reading import Run
 from goldens.runs.writing import digest_of
 
 _ID_DIGITS, _HASH_DIGITS = 6, 12
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Pause the cycle collector. In a large run, it would spend a quarter of the time on results that stay in use."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class CauseFinder:
@@ -61,6 +75,7 @@ class CauseFinder:
         return sorted(causes, key=lambda cause: (-len(cause.results), not cause.is_explained, cause.claim, cause.id))
 
 
+@_without_garbage_collection()
 def find_causes(run: Run, only: Collection[tuple[str, str]] | None = None) -> list[Cause]:
     """Return the likely causes of the failures in ``run``, as ``CauseFinder.causes`` does."""
     return CauseFinder(run).causes(only) if run.failures and (only is None or only) else []
