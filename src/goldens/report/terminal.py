@@ -32,7 +32,7 @@ _MAX_EXAMPLES = 3  # failures that are shown for a small or unexplained group; o
 _FEW_FAILURES = 8  # up to this many failures are all shown
 _MAX_REASONS = 40  # for skips
 _MAX_PER_OP = 8  # changes in a diff
-_MAX_LINES = 8  # of one failure's message
+_MAX_LINES = 20  # of one failure's message
 _MAX_LOG_LINES = 12  # of a worker's output, after a crash or a timeout
 _HEADLINE_FACTS = ("device", "chip", "torch", "torch_npu", "cann", "driver", "backend", "shards")
 
