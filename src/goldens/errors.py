@@ -62,6 +62,11 @@ def first_and_more(names: Sequence[str]) -> str:
     return names[0] + f" and {len(names) - 1:,} more" * (len(names) > 1)
 
 
+def counted(count: int, noun: str) -> str:
+    """Return ``count`` and ``noun``, as in "1 case" and "1,200 cases"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def check_keys(table: Iterable[str], valid: Iterable[str], what: str = "key") -> None:
     """Raise ``GoldensError`` if ``table`` has a key that is not in ``valid``. The message calls a key a ``what``."""
     for key in table:

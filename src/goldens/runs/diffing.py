@@ -46,6 +46,7 @@ class _ResultSummary(NamedTuple):
     inner_ops: tuple[str, ...]
     module: ModuleCall | None
     mode: str
+    raised_at: tuple[str, ...]  # the innermost frame of the user's code, if that raised
 
 
 def _summaries(run: Run) -> Iterator[tuple[Result, _ResultSummary]]:
@@ -84,6 +85,7 @@ def _summarize(result: Result, hardware: tuple[str, ...], platform: tuple[str, .
         result.inner_ops,
         result.module,
         result.mode,
+        result.frames[:1] if (result.excused or result.status) == "error" else (),
     )
 
 
@@ -97,7 +99,10 @@ def diff_runs(old: Run, new: Run, fail_slower: bool = False) -> Diff:
     if gaps := old.require_all_shards().gaps + new.require_all_shards().gaps:
         raise GoldensError("\n".join(gaps))
     diff = Diff(", ".join(map(str, old.paths)), ", ".join(map(str, new.paths)), RUN_CHANGES)
-    diff.versions = list(filter(None, [describe_versions(old.header.conditions, new.header.conditions)]))
+    # This digest leaves out what the compiler imports, so it depends on the modes.
+    ignored = {} if old.counts.keys() == new.counts.keys() else {"imported_code": ""}
+    versions = describe_versions(old.header.conditions | ignored, new.header.conditions | ignored)
+    diff.versions = [versions] * bool(versions)
     if changed := differing_code(old.code, new.code):
         diff.versions.append(f"the code of {describe_code(changed)}")
     diff.incidents = _new_incidents(old.incidents, new.incidents)
@@ -157,7 +162,8 @@ def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Resul
     """Return the change from ``before`` (None for an added case) to ``after``, which summarizes ``result``.
 
     Times are not compared here. A pass on another platform, or in another mode, does not count as a fix. A known skip
-    in another mode is no regression. A failure that is of another kind than before, or much worse, is one.
+    in another mode is no regression, and nor is an exception from the same line. Any other failure that is of another
+    kind than before, or much worse, is one.
     """
     change = Change(result.case, "added", result.mode, result.op, result.traits.get("dtype", ""), after=after.status)
     change.score_after, change.inner_ops, change.module = after.score, result.inner_ops, result.module
@@ -180,6 +186,8 @@ def _compare(before: _ResultSummary | None, after: _ResultSummary, result: Resul
     elif before.mode != after.mode and (before.status, after.status) == ("pass", "skip") and not result.unchecked:
         change.change = "skipped"  # for an accepted reason, such as a stock call that dynamo cannot trace
         parts.append(message)
+    elif before.mode != after.mode and before.raised_at and before.raised_at == after.raised_at:
+        pass  # a compiler rewords an exception, but keeps its place
     elif (
         before.mismatches and after.mismatches and not is_same_failure(result, before.mismatches, before.share_of_calls)
     ):

@@ -162,6 +162,22 @@ def test_a_case_is_in_one_group_for_each_mode(write_run):
     assert found[1].repro.endswith("--store /store") and found[1].claim.endswith("where `input` is int32")
 
 
+def test_a_second_bug_of_the_compiler_takes_its_cases_from_the_first(write_run):
+    eager = results_of("sum", lambda x, dim: x.layout and wrong())
+    compiled = results_of(
+        "sum", lambda x, dim: wrong(found="0") if x.dtype == "int32" else x.layout and wrong(), mode="compiled"
+    )
+    both = eager | {f"{name} again": fields | {"case": name} for name, fields in compiled.items()}
+    found = find_causes(Run(write_run("run.jsonl", both, planned={"eager": list(eager), "compiled": list(eager)})))
+    integers = {name for name, fields in eager.items() if fields["traits"]["dtype"] == "int32"}
+    assert integers & failing(eager)
+    assert [(line["mode"], set(line["cases"])) for cause in found for line in cause.as_json()] == [
+        ("eager", failing(eager)),
+        ("compiled", failing(eager) - integers),
+        ("compiled", integers),
+    ]
+
+
 def test_a_diff_groups_only_the_new_failures(write_run):
     old = results_of("sum", lambda x, dim: x.layout and wrong())
     new = results_of("sum", lambda x, dim: (x.layout or x.dtype == "int32") and wrong())

@@ -138,6 +138,22 @@ def test_an_incomplete_run_is_refused(diff, new_run, message):
 )
 def test_two_runs_of_one_mode_each_are_paired_by_case(diff, before, after, kind, exit_code):
     compiled = {"a": after | {"mode": "compiled"}, "b": passing(mode="compiled")}
-    found = diff({"a": before, "b": "pass"}, compiled, planned={"compiled": ["a", "b"]})
+    environment = {"device": "npu", "chip": "A", "imported_code": "without what the compiler imports"}
+    found = diff({"a": before, "b": "pass"}, compiled, planned={"compiled": ["a", "b"]}, environment=environment)
     assert [(change.change, change.mode) for change in found.changes] == [(kind, "compiled"), ("unchanged", "compiled")]
     assert (found.exit_code, found.versions) == (exit_code, ["mode eager -> compiled"])
+
+
+@pytest.mark.parametrize(
+    ("mode", "frames", "kind"),
+    [
+        ("compiled", ("k.py:3 in f",), "unchanged"),
+        ("compiled", ("k.py:4 in f",), "regressed"),
+        ("compiled", (), "regressed"),
+        ("eager", ("k.py:3 in f",), "regressed"),
+    ],
+)
+def test_only_another_mode_may_reword_an_exception(diff, mode, frames, kind):
+    before = {"status": "error", "message": "RuntimeError: invalid shape", "frames": ("k.py:3 in f",)}
+    after = {"status": "error", "message": "TorchRuntimeError: a fake call failed", "frames": frames, "mode": mode}
+    assert diff({"a": before}, {"a": after}, planned={mode: ["a"]}).changes[0].change == kind

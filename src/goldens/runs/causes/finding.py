@@ -13,11 +13,13 @@ from goldens.model.redaction import redact, without_home
 from goldens.model.results import FAILING_STATUSES, MODES, Result
 from goldens.runs.causes.grouping import Grouping
 from goldens.runs.causes.outcomes import Outcome, family_of, outcome_of
+from goldens.runs.causes.patterns import signatures
 from goldens.runs.causes.sentences import describe
 from goldens.runs.reading import Run
 from goldens.runs.writing import digest_of
 
 _ID_DIGITS, _HASH_DIGITS = 6, 12
+_Way = tuple[str, object]  # a case, and how it failed
 
 
 @contextmanager
@@ -51,15 +53,15 @@ class CauseFinder:
         mode has the same cause as there.
         """
         causes: list[Cause] = []
-        earlier: dict[tuple[str, object], Cause] = {}  # by the case, and how it failed
-        for mode, failures in self._failures.items():
-            new = []
+        earlier: dict[_Way, tuple[Cause, Outcome]] = {}
+        for mode, all_failures in self._failures.items():
+            failures = [item for item in all_failures if only is None or (item.result.case, mode) in only]
+            has_second_bug, new = _with_a_second_bug(failures, earlier), []
             for outcome in failures:
-                if only is None or (outcome.result.case, mode) in only:
-                    if cause := earlier.get(_way(outcome)):
-                        cause.also.setdefault(mode, []).append(outcome.result.case)
-                    else:
-                        new.append(outcome)
+                if _way(outcome) in earlier and outcome not in has_second_bug:
+                    earlier[_way(outcome)][0].also.setdefault(mode, []).append(outcome.result.case)
+                else:
+                    new.append(outcome)
             for group in self._groupings[mode].groups(new):
                 claim, evidence, is_explained = describe(group)
                 if count := len(group.outer):
@@ -68,7 +70,7 @@ class CauseFinder:
                 name = digest_of([mode, sorted(cases)])[:_ID_DIGITS]
                 command = _repro_command(self._run, group.members[0].result)
                 causes.append(cause := Cause(name, redact(claim), evidence, mode, cases, command, is_explained))
-                earlier |= dict.fromkeys(map(_way, group.members + group.outer), cause)
+                earlier |= {_way(member): (cause, member) for member in group.members + group.outer}
         for cause in causes:
             order = {case: index for index, case in enumerate(cause.cases)} if cause.also else {}
             cause.also = {mode: sorted(cases, key=order.__getitem__) for mode, cases in cause.also.items()}
@@ -104,10 +106,27 @@ def _slimmed(result: Result) -> Result:
     return result
 
 
-def _way(outcome: Outcome) -> tuple[str, object]:
+def _way(outcome: Outcome) -> _Way:
     """Return the case of a failure, and how it fails. A compiler rewords an exception, but keeps its place."""
     ending = outcome.ending
     return outcome.result.case, (ending.kind, ending.frames[:1] or ending.text) if ending else "wrong"
+
+
+def _with_a_second_bug(failures: list[Outcome], earlier: dict[_Way, tuple[Cause, Outcome]]) -> set[Outcome]:
+    """Return the wrong results of one mode that were wrong in an ``earlier`` mode too, but probably from another bug.
+
+    Their pattern of errors has changed, to one that the op has in cases that are wrong only in this mode.
+    """
+    wrong = [outcome for outcome in failures if outcome.symptom] if earlier else []
+    patterns = {outcome: (outcome.family, text) for outcome, text in zip(wrong, signatures(wrong)) if text}
+    only_here = {pattern for outcome, pattern in patterns.items() if _way(outcome) not in earlier}
+    return {
+        outcome
+        for outcome, pattern in patterns.items()
+        if pattern in only_here
+        and _way(outcome) in earlier
+        and len(set(signatures([earlier[_way(outcome)][1], outcome]))) > 1
+    }
 
 
 def _repro_command(run: Run, result: Result) -> str:

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 
+from goldens.errors import counted
 from goldens.model.frames import short_place
 from goldens.model.ops import is_program
 from goldens.runs.causes.grouping import Group
@@ -37,7 +38,9 @@ def describe(group: Group) -> tuple[str, str, bool]:
     if group.cast:
         dtype, direction = group.cast
         unclear = sum(member.symptom is not None and member.symptom.pattern != "cast" for member in members)
-        evidence = _cases(len(members)) + f", of which {unclear:,} fit it but cannot show it alone" * bool(unclear)
+        evidence = counted(len(members), "case") + f", of which {unclear:,} fit it but cannot show it alone" * bool(
+            unclear
+        )
         return f"a faulty final cast to {dtype} rounds {direction} in {subject}", evidence, True
     if members[0].ending:
         return f"{subject} {_ending(members, is_plural)}{_where(group)}", evidence, True
@@ -116,11 +119,9 @@ def _counts(group: Group) -> str:
     count = len(group.members)
     if not group.condition:
         if group.total <= 1:
-            return _cases(count)
-        return f"all {_cases(count)}" if count == group.total else f"{count:,} of {_cases(group.total)}"
+            return counted(count, "case")
+        return (
+            f"all {counted(count, 'case')}" if count == group.total else f"{count:,} of {counted(group.total, 'case')}"
+        )
     others = f"{group.outside[0]:,}" if group.outside[0] else "none"
     return f"{group.inside[0]:,} of {sum(group.inside):,} such cases, and {others} of the other {sum(group.outside):,}"
-
-
-def _cases(count: int) -> str:
-    return f"{count:,} case{'s' * (count != 1)}"
