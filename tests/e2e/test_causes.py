@@ -1,13 +1,14 @@
 """The likely causes of real failures, in each command that shows them."""
 
 import csv
+import re
 import shlex
 import subprocess
 import sys
 from xml.etree import ElementTree
 
 import pytest
-from workspace import Workspace
+from workspace import DROPS_LAST, Workspace
 
 SUITE = """
 [[case]]
@@ -131,3 +132,25 @@ def test_the_pages_open_on_the_causes_and_filter_by_them(nights, page):
         page.goto((nights.path / f"{command}.html").as_uri())
         page.click(".cause > button")
         assert page.inner_text("#shown") == "1 to 12 of 12"
+
+
+def test_a_crash_deep_in_a_stack_keeps_its_place(small):
+    kernel = """
+import copy, ctypes
+class Crashes:
+    def __deepcopy__(self, memo):
+        ctypes.string_at(0)
+def kernel(x, *args, **kwargs):
+    nested = Crashes()
+    for _ in range(30):
+        nested = [nested]
+    copy.deepcopy(nested)
+"""
+    done = small.replay("small/sum[rows=4]", small.impl("torch.sum", kernel), code=1)
+    assert re.search(r"crashes with SIGSEGV at \S+:6 \(from \S+:11\)", done.out)
+
+
+def test_the_summary_names_saved_outputs_from_the_current_folder(small):
+    (small.path / "runs").mkdir()
+    done = small.replay(small.impl("torch.sum", DROPS_LAST), out="runs/red.jsonl", code=1)
+    assert (small.path / re.search(r"outputs saved in (.*)", done.out)[1]).is_file()

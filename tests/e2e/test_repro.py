@@ -27,11 +27,24 @@ def test_a_faulty_kernel_from_a_run_and_then_a_correct_one(small, python):
     small.run("repro", "small/sum[rows=4]", "--run", "run.jsonl", "-o", "bug")
     done = script(python, small.path / "bug")
     assert done.returncode == 1 and "4 of 4 elements are wrong" in done.stdout
+    assert "note:" not in done.stdout  # the script's settings are those of the run
     assert len((small.path / "bug/repro.py").read_text().splitlines()) < 25
     small.run("repro", "small/sum[rows=4]", "--device", "cpu", "-o", "bug")
     assert script(python, small.path / "bug").returncode == 0
     assert "name one of them" in small.run("repro", "small/sum", code=2).text
     assert "is not a repro" in small.run("repro", "small/fill", "-o", "golden_store", code=2).text
+    assert "--repeat must be at least 1" in small.run("repro", "small/fill", "--repeat=0", code=2).text
+
+
+@pytest.mark.parametrize(
+    ("statement", "place"),
+    [("raise ValueError", "user_code.py:3 in kernel"), ("__import__('os').abort()", 'user_code.py", line 3 in kernel')],
+)
+def test_the_script_says_where_a_kernel_raises_or_crashes(small, python, statement, place):
+    kernel = small.impl("torch.sum", f"def kernel(*args, **kwargs):\n    {statement}\n")
+    small.run("repro", "small/sum[rows=4]", "--device=cpu", kernel, "-o", "bug")
+    done = script(python, small.path / "bug")
+    assert done.returncode and place in done.stdout + done.stderr
 
 
 def test_every_kind_of_verdict(empty, python):

@@ -109,6 +109,12 @@ def test_a_failure_that_needs_repeats_keeps_them_in_its_repro(big):
     assert subprocess.run([sys.executable, "bug/repro.py"], cwd=big.path, capture_output=True).returncode == 1
 
 
+def test_another_failure_is_no_sign_of_what_this_one_needs(big):
+    needs_dim = "def kernel(x, dim, keepdim=False):\n    return torch.sum(x, dim, keepdim) + 1"
+    output, _ = shrunk(big, "long", big.impl("torch.sum", needs_dim))
+    assert "dim=0" in output and "it needs dim" not in output
+
+
 def test_one_nan_is_all_that_is_left(big):
     output, inputs = shrunk(big, "odd", big.impl("torch.sum", SUM.format("x = x.nan_to_num()")))
     assert inputs["args[0]"].size == 1 and np.isnan(inputs["args[0]"]).all() and inputs["args[0]"].dtype == "float32"

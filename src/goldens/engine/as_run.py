@@ -1,5 +1,6 @@
 """Finds the settings with which a run replayed one case, for the `--run` flag of `repro` and `shrink`."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from goldens.engine.planning import SelectedSuite
@@ -36,3 +37,8 @@ def replay_settings_of(run: Run, selected: SelectedSuite, case: CaseData) -> dic
         "imports": header.imports,
         "repeat": header.repeat,
     }
+
+
+def given_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Return those of ``flags`` that the user gave, which replace a run's settings. A 0 counts as given."""
+    return {key: value for key, value in flags.items() if value or type(value) in (int, float)}

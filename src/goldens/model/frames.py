@@ -43,6 +43,22 @@ def frames_of(result: Result) -> tuple[str, ...]:
     return own_frames((path, int(line), function) for path, line, function in _CRASH_FRAME.findall(stack))
 
 
+def describe_frames(result: Result) -> list[str]:
+    """Return a line for each of ``frames_of(result)``, such as "at ~/kernels/tiles.py:43 in launch"."""
+    return [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames_of(result))]
+
+
+def with_short_stacks(log: str) -> str:
+    """Return a crash's ``log`` with only the innermost frames of each stack, and the innermost in the user's code."""
+
+    def shorten(stack: re.Match[str]) -> str:
+        heading, *frames = stack[0].splitlines(keepends=True)
+        own = islice((line for line in frames[_MAX_FRAMES:] if not is_other_frame(line)), _MAX_FRAMES)
+        return "".join([heading, *frames[:_MAX_FRAMES], *own])
+
+    return _CRASH_STACK.sub(shorten, log)
+
+
 def is_other_frame(line: str) -> bool:
     """Return whether ``line`` of a crash's log is a frame that is not in the user's code."""
     return bool((frame := _CRASH_FRAME.match(line)) and _NOT_THE_USERS.search(frame[1]))

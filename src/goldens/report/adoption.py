@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from goldens.engine.adopted_tests import AdoptedTest
+from goldens.errors import counted
 from goldens.model.ops import is_extension_op, is_plugin_op
 
 _MAX_EXAMPLES = 5  # entries shown under each heading
@@ -28,13 +29,9 @@ def as_json(adopted: AdoptedTest) -> dict[str, Any]:
     return line
 
 
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def _group(heading: str, noun: str, entries: Mapping[str, str], show_all: bool) -> Iterator[str]:
     """Yield ``heading`` with the number of ``entries``, and then a line for each, or for only the first few."""
-    yield f"{heading}: {_counted(len(entries), noun)}"
+    yield f"{heading}: {counted(len(entries), noun)}"
     shown = list(entries.items())[: None if show_all else _MAX_EXAMPLES]
     yield from (f"  {name}: {text}" for name, text in shown)
     if len(shown) < len(entries):
@@ -59,15 +56,16 @@ def summary_lines(adopted_tests: Sequence[AdoptedTest], show_all: bool) -> Itera
     if stubs := {name: reason for adopted in adopted_tests for name, reason in adopted.stubs.items()}:
         yield from _group("replaced by a stub", "package", dict(sorted(stubs.items())), show_all)
     if custom_ops := sum((adopted.custom_ops for adopted in adopted_tests), Counter()):
-        counts = {op: _counted(count, "case") for op, count in custom_ops.most_common()}
+        counts = {op: counted(count, "case") for op, count in custom_ops.most_common()}
         yield from _group("custom ops with cases", "op", counts, show_all)
     if functions := [op for op in custom_ops if is_plugin_op(op) and not is_extension_op(op)]:
         yield f"to replay a Python function, name its code, as in --impl {functions[0]}=FILE.py:FUNCTION"
     cases, incidental = (sum(getattr(adopted, key) for adopted in adopted_tests) for key in ("cases", "incidental"))
     others = f"; the other {incidental:,} are torch calls around them" * bool(incidental)
-    yield f"{cases - incidental:,} of {_counted(cases, 'case')} are of the ops that the tests are about{others}"
+    verb = "is" if cases == 1 else "are"
+    yield f"{cases - incidental:,} of {counted(cases, 'case')} {verb} of the ops that the tests are about{others}"
     files = {adopted.test.partition("::")[0] for adopted in adopted_tests}
     tests_with_cases = [adopted.test for adopted in adopted_tests if adopted.cases]
     files_with_cases = {test.partition("::")[0] for test in tests_with_cases}
-    of_files = f"{len(files_with_cases):,} of {len(files):,} files"
-    yield f"cases came from {len(tests_with_cases):,} of {len(adopted_tests):,} tests, in {of_files}"
+    of_files = f"{len(files_with_cases):,} of {counted(len(files), 'file')}"
+    yield f"cases came from {len(tests_with_cases):,} of {counted(len(adopted_tests), 'test')}, in {of_files}"

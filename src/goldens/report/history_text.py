@@ -7,6 +7,7 @@ share of its error budget that it uses has been rising. ``History.runs`` lists t
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from goldens.errors import counted
 from goldens.report.table import causes_heading, format_counts
 from goldens.report.terminal import cause_lines
 from goldens.runs.trends import TRENDS, CaseHistory, History
@@ -19,7 +20,7 @@ def verdict(history: History) -> str:
     counts = Counter(case_history.trend for case_history in history.case_histories)
     creeping = sum(case_history.creep is not None for case_history in history.case_histories)
     words = format_counts({trend: counts[trend] for trend in TRENDS}) or "no results"
-    return f"{len(history.runs):,} runs: {words}" + f"; {creeping:,} creeping" * bool(creeping)
+    return f"{counted(len(history.runs), 'run')}: {words}" + f"; {creeping:,} creeping" * bool(creeping)
 
 
 def lines(history: History, show_all: bool) -> Iterator[str]:

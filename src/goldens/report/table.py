@@ -15,7 +15,7 @@ import msgspec
 
 from goldens.model.causes import Cause
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
-from goldens.model.frames import frames_of
+from goldens.model.frames import describe_frames
 from goldens.model.modules import ModuleCall
 from goldens.model.ops import is_program
 from goldens.model.results import FAILING_STATUSES, UNCHECKED_STATUSES, Failure, Result
@@ -152,7 +152,7 @@ def result_row(result: Result) -> Row:
     level: Level = "good" if status == "pass" else "bad" if status in FAILING_STATUSES else "neutral"
     if status in UNCHECKED_STATUSES or result.unchecked:
         level = "unchecked"
-    notes = [f"{'called from' if depth else 'at'} {frame}" for depth, frame in enumerate(frames_of(result))]
+    notes = describe_frames(result)
     notes += [f"{failure.tensor}: {text}" for failure in result.failures for text in failure.explanations.values()]
     notes += result.notes
     notes += [f"policy {rule}" for rule in result.policy] + [f"outputs saved in {result.saved}"] * bool(result.saved)

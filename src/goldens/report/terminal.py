@@ -12,6 +12,7 @@ from goldens.errors import first_and_more
 from goldens.model.causes import Cause
 from goldens.model.changes import QUIET_CHANGES, Change, Diff
 from goldens.model.frames import is_other_frame
+from goldens.model.redaction import without_home
 from goldens.model.results import FAILING_STATUSES, UNCHECKED_STATUSES, describe_profile
 from goldens.report.advice import common_profiles
 from goldens.report.naming import op_title
@@ -56,6 +57,8 @@ def run_lines(run: Run, table: Table, show_all: bool = False) -> Iterator[str]:
         elif (result.case, result.mode) in shown:
             if result.profile in profiles:
                 result.notes = [note for note in result.notes if note != describe_profile(result.profile)]
+            if result.saved:  # the run file has the path from its own folder
+                result.saved = without_home(str(run.failures[result.case, result.mode][1].parent / result.saved))
             rows[result.case, result.mode] = result_row(result)
     yield from cause_lines(table.causes, show_all, causes_heading(table.causes), rows)
     if hidden := len(run.failures) - len(rows):

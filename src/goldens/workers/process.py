@@ -13,6 +13,7 @@ from pathlib import Path
 import msgspec
 
 from goldens.errors import GoldensError
+from goldens.model.frames import with_short_stacks
 from goldens.model.tasks import Answer, Calling, Died, Preparing, Ready, Refused, Task
 from goldens.workers.channel import CARD, Channel
 
@@ -161,7 +162,11 @@ class Worker:
         return f"died of {signal.Signals(-status).name if -status in set(signal.Signals) else -status}{hint}"
 
     def _log_tail(self) -> str:
-        """Return the end of the worker's output, without the list of extension modules that follows a crash."""
+        """Return the end of the worker's output.
+
+        A crash prints its stacks with the innermost frame first, and then a list of extension modules. The stacks are
+        shortened and the list is dropped, so that the place of the crash is within the part that is returned.
+        """
         size = os.fstat(self._log.fileno()).st_size
         text = os.pread(self._log.fileno(), 1 << 16, max(0, size - (1 << 16))).decode(errors="replace")
-        return text.partition("\nExtension modules:")[0][-_LOG_TAIL_BYTES:]
+        return with_short_stacks(text.partition("\nExtension modules:")[0])[-_LOG_TAIL_BYTES:]

@@ -4,7 +4,7 @@ import shutil
 from collections.abc import Iterator
 
 from goldens.engine.progress import Progress
-from goldens.errors import GoldensError, suggestion_for
+from goldens.errors import GoldensError, counted, suggestion_for
 from goldens.store.store import Store
 from goldens.store.writer import Writer
 
@@ -14,7 +14,7 @@ def describe_baselines(store: Store) -> Iterator[str]:
     for name in store.baselines():
         suites = (store.manifest(suite, name).values() for suite in store.recorded_suites(name))
         versions = [entry.environment.get("torch", "unknown") for entries in suites for entry in entries]
-        yield f"{name}: {len(versions):,} cases, recorded with torch {', '.join(sorted(set(versions)))}"
+        yield f"{name}: {counted(len(versions), 'case')}, recorded with torch {', '.join(sorted(set(versions)))}"
 
 
 def remove_baseline(store: Store, name: str, progress: Progress) -> None:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from goldens.compare.options import batch_for, comparison_options_for, repeats_for
-from goldens.engine.as_run import replay_settings_of
+from goldens.engine.as_run import given_flags, replay_settings_of
 from goldens.engine.loading import open_case
 from goldens.engine.options import Target, make_target
 from goldens.engine.planning import SelectedSuite, select_one_case, select_suites
@@ -52,7 +52,7 @@ def repro(store: Store, term: str, run: Run | None, flags: Mapping[str, Any], fo
             anything but an unedited earlier repro.
     """
     selected, case = select_one_case(store, term)
-    overrides = {key: value for key, value in flags.items() if value}
+    overrides = given_flags(flags)
     target = make_target(**(replay_settings_of(run, selected, case) if run else {"modes": "eager"}) | overrides)
     if len(target.modes) != 1 or len(target.cards) != 1:
         raise GoldensError("a repro has one mode and one card; name one of each")

@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from goldens.arrays.content import Array
-from goldens.engine.as_run import replay_settings_of
+from goldens.engine.as_run import given_flags, replay_settings_of
 from goldens.engine.collecting import new_suite_path, write_suite
 from goldens.engine.options import RECORD_TIMEOUT, Target, make_target
 from goldens.engine.planning import select_one_case
 from goldens.engine.progress import SILENT, Progress
 from goldens.engine.recording import StoreUpdate
 from goldens.engine.session import Session
-from goldens.errors import GoldensError
+from goldens.errors import GoldensError, counted
 from goldens.model.aliases import kernels_that_run
 from goldens.model.call_text import call_text, program_lines
 from goldens.model.case import CaseData
@@ -55,7 +55,7 @@ class ShrinkOutcome:
     target: Target  # the device, kernels and imports that were used
     mode: str  # in which it fails
     failure_signature: FailureSignature  # of the small case
-    findings: list[str]  # sentences about what the failure needs, from trials that did not fail in that way
+    findings: list[str]  # sentences about what the failure needs, from trials that passed
     trials: int
     is_finished: bool  # false if the time limit ended the search
     advice: str  # what a contract would add, if the lack of one limited the search
@@ -66,7 +66,8 @@ class ShrinkOutcome:
         before, after = (
             sum(math.prod(spec.shape) for spec in case.call.tensors().values()) for case in (self.original, self.case)
         )
-        yield f"shrank {self.original.name} from {before:,} elements to {after:,}, in {self.trials:,} trials"
+        sizes = f"from {counted(before, 'element')} to {after:,}"
+        yield f"shrank {self.original.name} {sizes}, in {counted(self.trials, 'trial')}"
         yield from ["the time ran out, so a smaller case may fail too; raise --time-limit"] * (not self.is_finished)
         call = self.case.call
         yield ""
@@ -136,10 +137,7 @@ def shrink(
     file = new_suite_path(into, suite, force, "py" if code else "toml")
     if into.path.resolve() == store.path.resolve() and suite == case.suite:
         raise GoldensError(f"{case.name} is in the suite {suite}, which would be lost; name another with --suite")
-    target = make_target(
-        **(replay_settings_of(run, selected, case) if run else {})
-        | {key: value for key, value in flags.items() if value}
-    )
+    target = make_target(**(replay_settings_of(run, selected, case) if run else {}) | given_flags(flags))
     if code and store.is_bundle and not target.allow_code:
         raise GoldensError(
             f"{case.name} needs Python from the bundle; pass --allow-code if you trust where it came from"
@@ -229,7 +227,7 @@ class _SizeReporter:
     def __call__(self, call: MutableCall) -> None:
         if not self._last_reported or 0 < 2 * call.input_numel <= self._last_reported:
             self._last_reported = max(call.input_numel, 1)
-            self._progress.say(f"fails with {call.input_numel:,} elements")
+            self._progress.say(f"fails with {counted(call.input_numel, 'element')}")
 
 
 def _write_helpers(writer: Writer, code: Source | None) -> None:

@@ -14,7 +14,7 @@ import msgspec
 from goldens.cli.commands.common import open_store, pick_arguments, print_lines
 from goldens.cli.progress import show_progress
 from goldens.engine.options import parse_impl
-from goldens.errors import GoldensError
+from goldens.errors import GoldensError, counted
 from goldens.runs.reading import Run
 from goldens.store.store import Store
 
@@ -35,9 +35,8 @@ def _show_collected(collection: Collection, lines_of: Callable[[str], list[str]]
     print_lines((f"error: {problem}" for problem in collection.problems), errors=True)
     if not collection.cases:
         raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or fix what is above")
-    print_lines(
-        [f"wrote {collection.cases:,} cases of {len(collection.ops):,} ops to {collection.file}; run `goldens record`"]
-    )
+    written = f"{counted(collection.cases, 'case')} of {counted(len(collection.ops), 'op')}"
+    print_lines([f"wrote {written} to {collection.file}; run `goldens record`"])
     return collection.exit_code
 
 
@@ -101,7 +100,9 @@ def adopt(args: Namespace) -> int:
     print_lines(adoption.summary_lines(tests, args.all), errors=args.json)
     if not collection.cases:
         raise GoldensError("no case came of it, so no suite was written; fix what is above")
-    print_lines([f"wrote {collection.cases:,} cases to {collection.file}; run `goldens record`"], errors=args.json)
+    print_lines(
+        [f"wrote {counted(collection.cases, 'case')} to {collection.file}; run `goldens record`"], errors=args.json
+    )
     return 0
 
 
@@ -129,7 +130,8 @@ def generate(args: Namespace) -> int:
     if not generated.cases:
         raise GoldensError("no case came of it, so no suite was written; widen --op or --dtype, or fix what is above")
     op_count = sum(coverage.cases > 0 for coverage in generated.covered)
-    print_lines([f"wrote {generated.cases:,} cases of {op_count:,} ops to {generated.file}; run `goldens record`"])
+    written = f"{counted(generated.cases, 'case')} of {counted(op_count, 'op')}"
+    print_lines([f"wrote {written} to {generated.file}; run `goldens record`"])
     return 0
 
 

@@ -12,7 +12,7 @@ from goldens import api
 from goldens.cli.commands.common import open_store, pick_arguments, print_lines, truncated
 from goldens.cli.progress import show_progress
 from goldens.engine.planning import select_one_case
-from goldens.errors import first_and_more
+from goldens.errors import counted, first_and_more
 from goldens.model.changes import GOLDEN_CHANGES
 from goldens.report import table, terminal
 from goldens.store.store import store_path
@@ -109,7 +109,8 @@ def verify(args: Namespace) -> int:
         verification = verify(store, [store.baseline] if args.baseline else store.baselines(), progress)
     print_lines((f"error: {problem}" for problem in verification.problems), errors=True)
     state = f"{len(verification.problems):,} problems" if verification.problems else "all sound"
-    print_lines([f"{verification.goldens:,} goldens and {len(verification.inputs):,} stored inputs checked: {state}"])
+    checked = f"{counted(verification.goldens, 'golden')} and {counted(len(verification.inputs), 'stored input')}"
+    print_lines([f"{checked} checked: {state}"])
     return 2 if verification.problems else 0
 
 
@@ -125,7 +126,7 @@ def pack(args: Namespace) -> int:
         packed = pack(open_store(args), Selection(args.select, args.tag), target, progress, since)
     if packed.dropped:
         print_lines([f"note: {first_and_more(packed.dropped)}: no longer in the store, so the update removes that too"])
-    print_lines([f"packed {packed.cases:,} cases into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
+    print_lines([f"packed {counted(packed.cases, 'case')} into {target} ({target.stat().st_size / 1e6:.1f} MB)"])
     print_lines([f"it is an update, and needs {since.name} in its folder"] if since else [])
     return 0
 
@@ -152,5 +153,5 @@ def gc(args: Namespace) -> int:
         garbage = collect_garbage(open_store(args), args.dry_run, progress)
     verb = "would delete" if args.dry_run else "deleted"
     print_lines(f"{verb} {path}" for path in garbage)
-    print_lines([f"{verb} {len(garbage):,} files, {sum(garbage.values()) / 1e6:.1f} MB"])
+    print_lines([f"{verb} {counted(len(garbage), 'file')}, {sum(garbage.values()) / 1e6:.1f} MB"])
     return 0

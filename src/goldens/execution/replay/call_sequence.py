@@ -203,12 +203,11 @@ class CallSequence:
     def _is_stale(self) -> bool:
         """Return whether the tensors that failed are bit-for-bit the results of an earlier call with other values.
 
-        Constant tensors, such as all zeros, are ignored, because they could match by chance.
+        Tensors that are constant apart from NaNs, such as all zeros, are ignored, because they could match by chance.
         """
-        non_constant = {
-            name: array for name, array in self.attempt.wrong_tensors.items() if (array != array.flat[0]).any()
-        }
-        wrong = {name: fast_digest(array) for name, array in non_constant.items()}
+        tensors = self.attempt.wrong_tensors
+        numbers = {name: array[array == array] for name, array in tensors.items()}
+        wrong = {name: fast_digest(tensors[name]) for name, array in numbers.items() if (array != array[:1]).any()}
         earlier = (
             {name: fast_digest(response.arrays[name]) for name in wrong.keys() & response.arrays}
             for response in self._responses

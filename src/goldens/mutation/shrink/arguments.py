@@ -1,7 +1,7 @@
 """Shrinking passes that remove options and arguments, and simplify numbers. ``shrinker`` runs them.
 
 Each pass offers simpler versions of ``search.best``, the smallest failing call so far. ``search.attempt`` keeps a
-version if it still fails in the same way. If it does not, the search notes a *finding*: a sentence for the user that
+version if it still fails in the same way. If it passes, the search notes a *finding*: a sentence for the user that
 says what the failure needs.
 """
 

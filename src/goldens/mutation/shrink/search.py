@@ -91,8 +91,8 @@ class Search:
     def attempt(self, call: MutableCall, topic: str = "", finding: str = "") -> bool:
         """Try ``call``, and return whether it fails like the original case.
 
-        If it does, it becomes ``best``, and the findings so far are cleared. If it could be judged and does not fail in
-        that way, ``finding`` is kept under ``topic``, unless that topic has a finding already.
+        If it does, it becomes ``best``, and the findings so far are cleared. If it passes, ``finding`` is kept under
+        ``topic``, unless that topic has a finding already. Another failure says nothing, since it may hide this one.
         """
         call = self._with_outs_updated(call)
         failure_signature = self._failure_signature_of(call)
@@ -100,7 +100,7 @@ class Search:
             self.best, self.failure_signature, self.findings = call, failure_signature, {}
             self._on_progress(call)
             return True
-        if finding and failure_signature and failure_signature.status != "skip":
+        if finding and failure_signature and failure_signature.status == "pass":
             self.findings.setdefault(topic, finding)
         return False
 

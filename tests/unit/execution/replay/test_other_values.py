@@ -48,6 +48,7 @@ def test_a_kernel_that_keeps_its_first_input_fails(name):
 def test_the_failure_says_that_the_result_is_an_old_one():
     assert "earlier call with other values" in judged(NEG, capturing(torch.neg)).notes[-1]
     assert judged(NEG, torch.zeros_like).notes == judged(NEG, torch.abs).notes == []
+    assert judged(NEG, lambda x: torch.full_like(x, torch.nan)).notes == []
 
 
 @pytest.mark.parametrize("fresh", [0, 1])

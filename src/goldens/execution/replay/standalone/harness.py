@@ -4,6 +4,7 @@ This file is copied into each repro folder, where repro.py imports it. The packa
 the replay code. A *golden* is the recorded, expected result of a call, with the rules for comparing against it.
 """
 
+import faulthandler
 import json
 import os
 import sys
@@ -15,6 +16,7 @@ from typing import Any
 from unittest import mock
 
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # as in a worker of `goldens replay`
 
 import msgspec
 import numpy as np
@@ -34,6 +36,7 @@ from goldens.execution.replay.attempt import Attempt
 from goldens.execution.replay.case_runner import CaseRunner
 from goldens.model.batch import BatchAxes
 from goldens.model.changes import describe_versions
+from goldens.model.frames import describe_frames
 from goldens.model.golden import Expectation, GoldenMeta, InputState
 from goldens.model.identity import identifying_entries
 from goldens.model.inputs import Input
@@ -110,6 +113,7 @@ class Repro:
 
     def __init__(self, device: str, mode: str, backend: str) -> None:
         """Open ``device``, such as "npu:0". ``mode`` is "eager", or "compiled" or "dynamic" with that ``backend``."""
+        faulthandler.enable()
         torch.set_num_threads(1)
         self._mode, self._scratch = mode, tempfile.TemporaryDirectory(prefix="repro-")
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = os.environ.get("TORCHINDUCTOR_CACHE_DIR") or self._scratch.name
@@ -172,6 +176,7 @@ class Repro:
         if original and (differences := describe_versions(original, current)):
             print(f"note: this differs from the run that the script was made from: {differences}")
         order: Any = os.environ.get(_ORDER_VARIABLE, "other_first")
+        sys.stdout.flush()  # the call may crash
         attempt = self._judge(recorded, op, script_call, order)
         if attempt.rerun_order not in (None, order):  # only a new process can repeat a kernel's first call
             self._scratch.cleanup()
@@ -189,7 +194,9 @@ class Repro:
         explanations = [text for failure in result.failures for text in failure.explanations.values()]
         exit_code = 0 if result.status == "pass" else 1 if result.status in FAILING_STATUSES else COULD_NOT_CHECK
         verdict = f"{('PASS', 'FAIL', 'COULD NOT CHECK')[exit_code]} {result.case}"
-        print(*filter(None, [result.message, *explanations, *result.notes, verdict]), sep="\n")
+        print(
+            *filter(None, [result.message, *describe_frames(result), *explanations, *result.notes, verdict]), sep="\n"
+        )
         return exit_code
 
     def _judge(self, recorded: DataFile, op: Any, script_call: ScriptCall, order: CallOrder) -> Attempt:
