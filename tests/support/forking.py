@@ -9,12 +9,14 @@ There is one server for each list of modules and each set of variables that an i
 never imports torch. `Workspace.command` gives the real command, for tests of how processes start and end.
 """
 
+import contextlib
 import fcntl
 import marshal
 import os
 import select
 import signal
 import socket
+import stat
 import sys
 import time
 import zlib
@@ -34,6 +36,7 @@ EXECUTION_MODULES = [
 ]
 TORCH_NPU_NEEDS = ["torch.distributed.tensor", "torch.distributed.checkpoint"]
 IDLE_SECONDS = 600
+MAX_SERVERS = 12  # for each pytest process. One takes up to 450 MB, and the suite asks for more than a hundred.
 
 
 def run_command():
@@ -110,9 +113,12 @@ def connect(path, python, modules):
         fcntl.flock(lock, fcntl.LOCK_EX)
         server = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         if server.connect_ex(path) == 0:
+            with contextlib.suppress(FileNotFoundError):
+                os.utime(path)
             return server
         if os.path.exists(path):
             os.unlink(path)
+        stop_least_used_servers(os.path.dirname(path), keep=MAX_SERVERS - 1)
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
             listener.bind(path)
             listener.listen()
@@ -125,6 +131,14 @@ def connect(path, python, modules):
             os.posix_spawn(python, line, os.environ | caches, file_actions=streams, setsid=True)
         server.connect(path)
         return server
+
+
+def stop_least_used_servers(folder, keep):
+    """Delete all but the `keep` most recently used sockets. Their servers then leave, but their forks run on."""
+    with contextlib.suppress(FileNotFoundError):  # another proxy is doing the same
+        sockets = [entry for entry in os.scandir(folder) if stat.S_ISSOCK(entry.stat().st_mode)]
+        for entry in sorted(sockets, key=lambda entry: -entry.stat().st_mtime)[keep:]:
+            os.unlink(entry)
 
 
 def run_server(modules, listener):
@@ -178,8 +192,6 @@ def remember_package_digests():
 
 def prepare_inductor():
     """Do what inductor does once in each process, before its first kernel. This builds and loads no kernel."""
-    import contextlib
-
     from torch._inductor import codecache, cpu_vec_isa
     from torch._inductor.fx_passes import joint_graph
 
