@@ -77,7 +77,7 @@ def test_its_cases_catch_reported_bugs_and_the_summary_names_the_trigger(generat
     kernels = f"--impl=torch.fill_={BUGS}:fill_unaligned_bytes", f"--impl=torch.addmm={BUGS}:addmm_expanded_bias"
     done = generated.replay("g/fill_.*", "g/addmm.*", *kernels, code=1)
     assert {result["op"] for result in done.results if result["status"] == "fail"} == {"torch.fill_", "torch.addmm"}
-    assert [line for line in done.out.splitlines() if "cases of torch.fill_" in line and "layout:offset" in line]
+    assert "1. `torch.fill_` is wrong where `input` has 1-byte elements and `input` is not aligned" in done.out
 
 
 def test_calls_that_must_raise_are_a_known_skip_in_compiled_mode(generated):
