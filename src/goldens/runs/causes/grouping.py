@@ -19,7 +19,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from goldens.runs.causes.conditions import Feature, features_of
+from goldens.runs.causes.conditions import features_of
+from goldens.runs.causes.features import Feature
 from goldens.runs.causes.nesting import outer_failures
 from goldens.runs.causes.outcomes import GRADIENTS, PROFILE, PROGRAMS, VALUES, Outcome, Symptom
 from goldens.runs.causes.patterns import Cast, faulty_casts, signatures

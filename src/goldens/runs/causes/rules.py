@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from goldens.arrays.content import Array
-from goldens.runs.causes.conditions import Feature
+from goldens.runs.causes.features import Feature
 
 MAX_TERMS, _MAX_RULES = 3, 8
 _BEAM = 6  # rules that are extended, for each of the two scores
