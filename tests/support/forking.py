@@ -36,7 +36,7 @@ EXECUTION_MODULES = [
 ]
 TORCH_NPU_NEEDS = ["torch.distributed.tensor", "torch.distributed.checkpoint"]
 IDLE_SECONDS = 600
-MAX_SERVERS = 12  # for each pytest process. One takes up to 450 MB, and the suite asks for more than a hundred.
+MAX_SERVERS = 12  # for each pytest process. One takes up to 450 MB, and the suite asks for at least 60.
 
 
 def run_command():
