@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 import tempfile
 from collections import Counter
 
@@ -31,6 +32,14 @@ def environment(tmp_path_factory):
         with tempfile.TemporaryDirectory() as servers:  # they leave when it goes
             patch.setenv("FORK_SERVERS", servers)
             yield
+
+
+@pytest.fixture(autouse=True)
+def reset_dynamo():
+    """Reset dynamo after each test. It remembers shapes, and would make them symbolic in a later test's graph."""
+    yield
+    if dynamo := sys.modules.get("torch._dynamo"):
+        dynamo.reset()
 
 
 @pytest.fixture

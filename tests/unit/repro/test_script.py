@@ -17,5 +17,4 @@ def test_a_programs_graph_has_its_inputs_in_the_same_order_as_in_a_replay():
 
     for function in (names["program"], programs.as_op_under_test(program, torch.device("cpu"), {}).function):
         torch.compile(function, backend=backend, fullgraph=True)(torch.zeros(2), torch.ones(2))
-    torch.compiler.reset()
     assert orders == [[0, 1], [0, 1]]
