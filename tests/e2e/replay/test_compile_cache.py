@@ -57,8 +57,22 @@ def test_other_software_gets_another_folder(small):
     compiler.write_text(compiler.read_text() + "# the same version, built again\n")
     assert not makes_new_folders("--compile-cache=off") and not (small.path / "off").exists()
     assert makes_new_folders()
-    large = small.write(f"{min(seen)}/kernel.so", b"1" * (2 << 20))
-    assert not makes_new_folders(GOLDENS_COMPILE_CACHE_MB="1") and not large.exists()
+
+
+def test_a_run_trims_the_cache_including_its_own_folders(small):
+    use_own_compiler_and_the_default_cache(small)
+
+    def replay(**env):
+        # The real command. Behind a proxy, the workers' server would still hold its folder when the cache is trimmed.
+        small.replay(CASE, "--backend=eager", mode="compiled", env=env, timeout=600)
+
+    replay()
+    folders = (small.path / "home/goldens").iterdir()
+    large = [small.write(f"{folder}/kernel.so", b"1" * (2 << 20)) for folder in folders]
+    replay()
+    assert large and all(file.exists() for file in large)
+    replay(GOLDENS_COMPILE_CACHE_MB="1")
+    assert not any(file.exists() for file in large)
 
 
 def test_a_kernel_that_was_edited_never_runs_its_old_code(small):
