@@ -57,6 +57,7 @@ def test_other_software_gets_another_folder(small):
     compiler.write_text(compiler.read_text() + "# the same version, built again\n")
     assert not makes_new_folders("--compile-cache=off") and not (small.path / "off").exists()
     assert makes_new_folders()
+    assert not makes_new_folders(GOLDENS_COMPILE_CACHE_MB="1")
 
 
 def test_a_run_trims_the_cache_including_its_own_folders(small):
